@@ -1,0 +1,52 @@
+"""Drawing steps by importance, on the host, so that the estimate has little variance."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from diffusion.draws import Draws, invert_cdf
+from diffusion.gaussian.schedule import GaussianSchedule
+
+# With ε prediction the risk stops falling with ᾱ_t at about this size. Without it, the cosine schedule's
+# last step, whose w_T is enormous, would be drawn too rarely for a run to see what it costs.
+RISK_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Noising:
+    """One draw for each row."""
+
+    index: Tensor  # (batch,): t - 1
+    probability: Tensor  # (batch,): of drawing that step
+    epsilon: Tensor  # in the shape of x
+
+
+def step_proposal(schedule: GaussianSchedule, weights: Tensor, uniform_share: float, decoder_share: float) -> Tensor:
+    """Step 1 gets `decoder_share`. The others mix a uniform part, which bounds L_simple's weights, with w_t ᾱ_t."""
+    if schedule.steps == 1:
+        return torch.ones(1, dtype=torch.float64)
+    cost = (weights * (schedule.alpha_bar + RISK_FLOOR))[1:]
+    later = uniform_share / len(cost) + (1 - uniform_share) * cost / cost.sum()
+    return torch.cat([later.new_tensor([decoder_share]), (1 - decoder_share) * later])
+
+
+class StepSampler:
+    """Turns draws into steps and noise."""
+
+    def __init__(self, schedule: GaussianSchedule, weights: Tensor, objective: str) -> None:
+        self.schedule, self.weights = schedule, weights
+        # Most draws go where the trained objective has its weight.
+        uniform_share, decoder_share = (0.15, 0.08) if objective == "elbo" else (0.85, 0.03)
+        self.proposals = {1: step_proposal(schedule, weights, uniform_share, max(decoder_share, 1 / schedule.steps))}
+
+    def proposal(self, passes: int) -> Tensor:
+        if passes not in self.proposals:
+            # Of an example's strata, exactly the first is the decoder: it gets a pass of its own.
+            self.proposals[passes] = step_proposal(self.schedule, self.weights, 0.25, 1 / passes)
+        return self.proposals[passes]
+
+    def __call__(self, shape: torch.Size, draws: Draws) -> Noising:
+        proposal = self.proposal(draws.passes)
+        index = invert_cdf(proposal.cumsum(0), draws.quantile)
+        return Noising(index, proposal[index], draws.normal(*shape[1:]))

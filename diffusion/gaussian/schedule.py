@@ -1,0 +1,80 @@
+"""Noise schedules. Every table is float64 on the host, and entry t - 1 belongs to step t."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffusion.errors import UserError, require_count
+from diffusion.tensors import as_table, first_true, require_steps, time_grid
+
+MAX_BETA = 0.999
+LARGE_PRIOR_BITS = 0.01  # per dimension, for data at ±1
+
+
+class GaussianSchedule:
+    """β_1..β_T in (0, 1), and the tables that follow from them."""
+
+    def __init__(self, betas: Sequence[float] | Tensor) -> None:
+        self.beta = beta = as_table("betas", betas)
+        if (index := first_true((beta <= 0) | (beta >= 1))) is not None:
+            raise UserError(f"Every beta must lie strictly between 0 and 1, but betas[{index}] = {beta[index].item()}.")
+        self.steps = len(beta)
+        self.alpha = 1 - beta
+        log_alpha_bar = torch.log1p(-beta).cumsum(0)
+        self.alpha_bar = log_alpha_bar.exp()
+        self.one_minus_alpha_bar = -log_alpha_bar.expm1()  # exact also where ᾱ rounds to 1
+        self.beta_tilde = beta * F.pad(self.one_minus_alpha_bar[:-1], (1, 0)) / self.one_minus_alpha_bar
+
+        prior_bits = self.prior_kl(torch.ones(()), dims=1).item() / math.log(2)
+        if prior_bits > LARGE_PRIOR_BITS:
+            warnings.warn(
+                f"The schedule does not end in noise: its terminal KL adds up to {prior_bits:.3g} bits/dim to the "
+                f"bound, whatever the network learns. Use more steps or larger betas.",
+                stacklevel=2,
+            )
+
+    def prior_kl(self, squared_norm: Tensor, dims: int) -> Tensor:
+        """KL(q(x_T | x_0) || N(0, I)) = ½ (ᾱ_T ||x_0||² - d ᾱ_T - d log(1 - ᾱ_T))."""
+        end = self.alpha_bar[-1].item()
+        log_variance = math.log1p(-end) if end < 0.5 else math.log(self.one_minus_alpha_bar[-1].item())
+        return 0.5 * (end * squared_norm - dims * (end + log_variance))
+
+
+def _ramp(first: float, last: float, steps: int) -> Tensor:
+    """Evenly spaced values. A single step gets `last`, so that it too ends in noise."""
+    require_steps(steps)
+    return torch.linspace(last, first, steps, dtype=torch.float64, device="cpu").flip(0)
+
+
+def linear_schedule(steps: int = 1000) -> GaussianSchedule:
+    """β from 1e-4 to 0.02 (Ho et al., 2020), times 1000/T so that it ends in noise for every T."""
+    return GaussianSchedule((_ramp(1e-4, 0.02, steps) * 1000 / steps).clamp(max=MAX_BETA))
+
+
+def cosine_schedule(steps: int = 1000) -> GaussianSchedule:
+    """ᾱ ∝ cos²(π/2 · (t/T + s)/(1 + s)) with s = 0.008 (Nichol and Dhariwal, 2021)."""
+    offset = 0.008
+    curve = torch.cos(math.pi / 2 * (time_grid(steps) + offset) / (1 + offset)) ** 2
+    return GaussianSchedule((1 - curve[1:] / curve[:-1]).clamp(max=MAX_BETA))
+
+
+def log_snr_schedule(
+    steps: int = 1000, levels: int | None = None, start: float | None = None, end: float = -10.0
+) -> GaussianSchedule:
+    """log(ᾱ/(1 - ᾱ)) linear in t, from `start` at step 1 to `end` at step T.
+
+    By default step 1 adds noise of a fifth of a bin, since finer noise costs bits and hides nothing.
+    Data without `levels` starts at a noise of 0.01, as the linear schedule does.
+    """
+    if levels is not None:
+        require_count("levels", levels, least=2)
+    if start is None:
+        start = -2 * math.log(0.01 if levels is None else 2 / (levels - 1) / 5)
+    if not start > end:
+        raise UserError(f"The log-SNR must fall, but start={start:.4g} is not above end={end:.4g}.")
+    log_alpha_bar = F.pad(F.logsigmoid(_ramp(start, end, steps)), (1, 0))
+    return GaussianSchedule(-log_alpha_bar.diff().expm1())

@@ -1,0 +1,62 @@
+"""The reverse variances σ_t², and what they make of the bound's weights and constants."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from diffusion.errors import UserError, require_choice
+from diffusion.gaussian.schedule import GaussianSchedule
+from diffusion.tensors import as_table, first_true
+
+
+def step_weights(schedule: GaussianSchedule, sigma2: Tensor) -> Tensor:
+    """w_t = β_t² / (2 σ_t² α_t (1 - ᾱ_t)): what one unit of squared noise error costs, in nats."""
+    return schedule.beta**2 / (2 * sigma2 * schedule.alpha * schedule.one_minus_alpha_bar)
+
+
+def variance_mismatch(log_ratio: Tensor) -> Tensor:
+    """C_t / d = ½ (β̃_t/σ_t² - 1 + log(σ_t²/β̃_t)), from log(σ_t²/β̃_t)."""
+    return 0.5 * (torch.expm1(-log_ratio) + log_ratio)
+
+
+def step_constants(schedule: GaussianSchedule, sigma2: Tensor) -> Tensor:
+    """C_t / d for t = 2..T."""
+    return variance_mismatch(torch.log(sigma2[1:] / schedule.beta_tilde[1:]))
+
+
+def posterior_variances(schedule: GaussianSchedule) -> Tensor:
+    """β̃_t, with β̃_2 in place of β̃_1 = 0 as in the DDPM paper."""
+    if schedule.steps < 2:
+        raise UserError("A one-step schedule has no posterior variance above 0. Use variance='beta' or give a number.")
+    return torch.cat([schedule.beta_tilde[1:2], schedule.beta_tilde[1:]])
+
+
+def learned_log_ratio(output: Tensor, log_range: Tensor) -> Tensor:
+    """log(σ_t²/β̃_t): an output of -1 gives β̃_t and +1 gives β_t (Nichol and Dhariwal), and it may go beyond."""
+    return (output + 1) / 2 * log_range
+
+
+def fixed_variances(
+    schedule: GaussianSchedule, variance: str | Sequence[float] | Tensor, decoder_variance: str | float | None
+) -> Tensor:
+    """σ_1²..σ_T². Unless it is given, σ_1² is β_1, which suits every schedule."""
+    if isinstance(variance, str):
+        require_choice("variance", variance, ("posterior", "beta", "learned"))
+        sigma2 = torch.cat([schedule.beta[:1], (schedule.beta if variance == "beta" else schedule.beta_tilde)[1:]])
+    else:
+        sigma2 = as_table("variance", variance)
+        if len(sigma2) != schedule.steps:
+            raise UserError(f"variance needs one value for each of the {schedule.steps} steps; got {len(sigma2)}.")
+        if (index := first_true(sigma2 <= 0)) is not None:
+            raise UserError(f"Every variance must be positive, but step {index + 1} has {sigma2[index].item()}.")
+
+    if isinstance(decoder_variance, str):
+        require_choice("decoder_variance, unless it is a number,", decoder_variance, ("beta", "posterior"))
+        sigma2[0] = schedule.beta[0] if decoder_variance == "beta" else posterior_variances(schedule)[0]
+    elif decoder_variance is not None:
+        if not 0 < decoder_variance < math.inf:
+            raise UserError(f"decoder_variance must be positive; got {decoder_variance}.")
+        sigma2[0] = decoder_variance
+    return sigma2

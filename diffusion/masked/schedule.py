@@ -1,0 +1,108 @@
+"""Masking schedules: α is the chance that a token is still clean."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from diffusion.errors import UserError
+from diffusion.tensors import as_table, first_true, time_grid
+
+
+class MaskedSchedule:
+    """A finite schedule 1 = α_0 > α_1 > ... > α_N = 0."""
+
+    def __init__(self, alphas: Sequence[float] | Tensor) -> None:
+        self.alpha = alpha = as_table("alphas", alphas)
+        if alpha[0] != 1 or alpha[-1] != 0:
+            raise UserError(
+                f"alphas must start at exactly 1 and end at exactly 0, or the loss is not a bound; "
+                f"got the endpoints {alpha[0].item()} and {alpha[-1].item()}."
+            )
+        if (j := first_true(alpha[1:] >= alpha[:-1])) is not None:
+            raise UserError(
+                f"alphas must be strictly decreasing (monotone), "
+                f"but alphas[{j + 1}] = {alpha[j + 1].item()} follows {alpha[j].item()}."
+            )
+        self.steps = len(alpha) - 1
+
+    @property
+    def elbo_weights(self) -> Tensor:
+        """α_{j-1} - α_j for j = 1..N: each step's weight in the bound."""
+        return self.alpha[:-1] - self.alpha[1:]
+
+    @property
+    def simple_weights(self) -> Tensor:
+        """(1 - α_j) / Σ (1 - α_j) for j = 1..N: each step's weight in L_simple."""
+        mask_rate = 1 - self.alpha[1:]
+        return mask_rate / mask_rate.sum()
+
+
+class ContinuousSchedule(Protocol):
+    """The limit N → ∞ of a named schedule."""
+
+    def alpha(self, t: Tensor) -> Tensor:
+        """α(t), exactly 1 at t = 0 and exactly 0 at t = 1."""
+
+    def time(self, mask_rate: Tensor) -> Tensor:
+        """The t at which 1 - α(t) = mask_rate."""
+
+    def simple_over_elbo(self, t: Tensor) -> Tensor:
+        """L_simple's density over t, (1 - α) / ∫(1 - α), divided by the bound's, -α'."""
+
+
+@dataclass(frozen=True)
+class _Polynomial:
+    power: float
+
+    def alpha(self, t: Tensor) -> Tensor:
+        return 1 - t**self.power
+
+    def time(self, mask_rate: Tensor) -> Tensor:
+        return mask_rate ** (1 / self.power)
+
+    def simple_over_elbo(self, t: Tensor) -> Tensor:
+        return t * (self.power + 1) / self.power
+
+
+@dataclass(frozen=True)
+class _Cosine:
+    def alpha(self, t: Tensor) -> Tensor:
+        return torch.sin(math.pi / 2 * (1 - t))  # cos(πt/2), in the form that rounds to exactly 0 at t = 1
+
+    def time(self, mask_rate: Tensor) -> Tensor:
+        return 2 / math.pi * torch.acos(1 - mask_rate)
+
+    def simple_over_elbo(self, t: Tensor) -> Tensor:
+        return 2 / (math.pi - 2) * torch.tan(math.pi / 4 * t)
+
+
+CONTINUOUS_SCHEDULES = (_Polynomial, _Cosine)
+AnySchedule = MaskedSchedule | ContinuousSchedule
+
+
+def _in_steps(curve: ContinuousSchedule, steps: int | None) -> AnySchedule:
+    return curve if steps is None else MaskedSchedule(curve.alpha(time_grid(steps)))
+
+
+def linear_schedule(steps: int | None = 1000) -> AnySchedule:
+    """α = 1 - t. With `steps=None`, the continuous-time limit."""
+    return _in_steps(_Polynomial(1.0), steps)
+
+
+def cosine_schedule(steps: int | None = 1000) -> AnySchedule:
+    """α = cos(πt/2). With `steps=None`, the continuous-time limit."""
+    return _in_steps(_Cosine(), steps)
+
+
+def polynomial_schedule(steps: int | None = 1000, power: float = 2.0) -> AnySchedule:
+    """α = 1 - t^power. With `steps=None`, the continuous-time limit."""
+    if not 0 < power < math.inf:
+        raise UserError(f"power must be positive; got {power}.")
+    curve = _Polynomial(power)
+    if steps is not None and curve.alpha(time_grid(steps))[1] == 1:
+        raise UserError(f"With power={power} and {steps} steps, the first step rounds to nothing. Lower either one.")
+    return _in_steps(curve, steps)

@@ -1,0 +1,25 @@
+"""What one forward pass of either loss returns."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LossTerms:
+    """Every field but `objective` has shape (batch,), and each row is an unbiased estimate.
+
+    A per-dimension metric is Σ nats / Σ dims.
+    """
+
+    objective: Tensor  # the scalar to train on, per dimension
+    prior: Tensor  # nats per example, as are steps and decoder
+    steps: Tensor
+    decoder: Tensor
+    simple: Tensor  # L_simple, per dimension
+    dims: Tensor  # how many dimensions the row scores
+
+    @property
+    def nelbo(self) -> Tensor:
+        """The negative ELBO in nats per example: in expectation, an upper bound on -log p(x)."""
+        return self.prior + self.steps + self.decoder

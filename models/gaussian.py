@@ -1,0 +1,106 @@
+"""Denoisers for real values. With `learn_variance` the output has twice the size along dimension 1."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from .layers import in_float32, require_positive, zeroed
+from .transformer import TransformerBackbone
+from .unet import UNetBackbone, image_shape
+
+__all__ = ["Transformer", "UNet"]
+
+
+class _LevelFeatures(nn.Module):
+    """Adds the sine and cosine of each value at the period of the data's bins, as further channels.
+
+    At low noise the best guess is the nearest level, a sawtooth that a network is slow to build from raw values.
+    """
+
+    def __init__(self, channels: int, levels: int | None) -> None:
+        super().__init__()
+        self.frequency = math.pi * (levels - 1) if levels else None
+        self.out_channels = channels * (3 if levels else 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.frequency is None:
+            return x
+        phase = self.frequency * (x + 1)
+        return torch.cat([x, phase.sin(), phase.cos()], dim=1)
+
+
+class Transformer(nn.Module):
+    """A bidirectional transformer on square patches of an image, or on runs of `patch_size` entries of a vector."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        levels: int | None = None,
+        learn_variance: bool = False,
+        *,
+        patch_size: int = 2,
+        width: int = 128,
+        depth: int = 4,
+        heads: int = 4,
+        dropout: float = 0.0,
+        time_conditioning: bool = True,
+        level_features: bool = True,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        require_positive(patch_size=patch_size)
+        self.shape = channels, height, breadth = image_shape(shape)
+        self.patch = {"p": min(patch_size, height), "q": min(patch_size, breadth)}
+        self.grid = math.ceil(height / self.patch["p"]), math.ceil(breadth / self.patch["q"])
+        self.backbone = TransformerBackbone(
+            math.prod(self.grid), width, depth, heads, dropout, time_conditioning, activation_checkpointing
+        )
+        area = math.prod(self.patch.values())
+        self.features = _LevelFeatures(channels, levels if level_features else None)
+        self.embedding = nn.Linear(self.features.out_channels * area, width)
+        self.head = zeroed(nn.Linear(width, channels * area * (1 + learn_variance)))
+
+    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+        _, height, breadth = self.shape
+        image = self.features(z.reshape(-1, *self.shape))
+        image = F.pad(image, (0, -breadth % self.patch["q"], 0, -height % self.patch["p"]))
+        patches = rearrange(image, "b c (h p) (w q) -> b (h w) (c p q)", **self.patch)
+        patches = in_float32(self.head, self.backbone(in_float32(self.embedding, patches), t))
+        image = rearrange(patches, "b (h w) (c p q) -> b c (h p) (w q)", h=self.grid[0], **self.patch)
+        return image[:, :, :height, :breadth].reshape(len(z), -1, *z.shape[2:])
+
+
+class UNet(nn.Module):
+    """A U-Net on images of any size and channel count."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        levels: int | None = None,
+        learn_variance: bool = False,
+        *,
+        width: int = 32,
+        multipliers: Sequence[int] = (1, 2),
+        blocks: int = 1,
+        attention_levels: Sequence[int] = (),
+        dropout: float = 0.0,
+        time_conditioning: bool = True,
+        level_features: bool = True,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        self.shape = image_shape(shape)
+        self.backbone = UNetBackbone(
+            width, multipliers, blocks, attention_levels, dropout, time_conditioning, activation_checkpointing
+        )
+        self.features = _LevelFeatures(self.shape[0], levels if level_features else None)
+        self.embedding = nn.Conv2d(self.features.out_channels, width, 3, padding=1)
+        self.head = zeroed(nn.Conv2d(self.backbone.out_channels, self.shape[0] * (1 + learn_variance), 3, padding=1))
+
+    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+        image = in_float32(self.embedding, self.features(z.reshape(-1, *self.shape)))
+        return in_float32(self.head, self.backbone(image, t)).reshape(len(z), -1, *z.shape[2:])

@@ -1,0 +1,52 @@
+"""Small pieces that both backbones use."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def zeroed(layer: Layer) -> Layer:
+    """A branch that ends in this layer starts as nothing, so a deep network starts as a shallow one."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def in_float32(layer: nn.Module, x: Tensor) -> Tensor:
+    """Run a layer outside autocast: bfloat16 would round away the finest noise levels."""
+    if x.is_meta:
+        return layer(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return layer(x.to(torch.promote_types(x.dtype, torch.float32)))
+
+
+def run_block(block: Callable[..., Tensor], recompute: bool, *inputs: object) -> Tensor:
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(block, *inputs, use_reentrant=False)
+    return block(*inputs)
+
+
+def require_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1; got {size}.")
+
+
+class TimeEmbedding(nn.Module):
+    """(batch,) times in [0, 1] to (batch, width)."""
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.frequencies = max(features // 2, 1)
+        self.mlp = nn.Sequential(nn.Linear(2 * self.frequencies, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+
+    def forward(self, t: Tensor) -> Tensor:
+        exponents = torch.arange(self.frequencies, device=t.device) / self.frequencies
+        angles = 1000 * t[:, None] * torch.exp(-math.log(10_000) * exponents)
+        return self.mlp(torch.cat([angles.sin(), angles.cos()], dim=1))

@@ -1,0 +1,92 @@
+"""Denoisers for tokens: (batch, L) with the mask as id V, to logits (batch, L, V)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from .layers import zeroed
+from .transformer import TransformerBackbone
+from .unet import UNetBackbone, image_shape
+
+__all__ = ["Transformer", "UNet"]
+
+
+class Transformer(nn.Module):
+    """A bidirectional transformer. `shape` is one example's; its tokens are read in flattened order."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        vocab_size: int,
+        *,
+        width: int = 128,
+        depth: int = 4,
+        heads: int = 4,
+        dropout: float = 0.0,
+        time_conditioning: bool = False,
+        absolute_positions: bool = True,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        length = math.prod(shape) if absolute_positions else None
+        self.backbone = TransformerBackbone(
+            length, width, depth, heads, dropout, time_conditioning, activation_checkpointing
+        )
+        self.embedding = nn.Embedding(vocab_size + 1, width)
+        self.head = nn.Sequential(nn.LayerNorm(width), zeroed(nn.Linear(width, vocab_size)))
+
+    def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None) -> Tensor:
+        return self.head(self.backbone(self.embedding(z), t, padding))
+
+    def hidden_at(self, z: Tensor, t: Tensor, positions: Tensor, padding: Tensor | None = None) -> Tensor:
+        return self.backbone(self.embedding(z), t, padding).flatten(0, 1)[positions]
+
+    def logits_from(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+
+class UNet(nn.Module):
+    """A U-Net on pixels as tokens, which are flattened from `shape` = (channels, height, width)."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        vocab_size: int,
+        *,
+        width: int = 32,
+        multipliers: Sequence[int] = (1, 2),
+        blocks: int = 1,
+        attention_levels: Sequence[int] = (),
+        dropout: float = 0.0,
+        time_conditioning: bool = False,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        self.shape, self.symbols = image_shape(shape), vocab_size + 1
+        self.backbone = UNetBackbone(
+            width, multipliers, blocks, attention_levels, dropout, time_conditioning, activation_checkpointing
+        )
+        channels, height, breadth = self.shape
+        self.embedding = nn.Embedding(channels * self.symbols, width)  # each channel has its own symbols
+        self.positions = nn.Parameter(torch.randn(width, height, breadth) * 0.5)
+        self.to_channels = nn.Conv2d(self.backbone.out_channels, channels * width, 1)
+        self.head = nn.Sequential(nn.SiLU(), zeroed(nn.Linear(width, vocab_size)))
+
+    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+        return self.head(self._hidden(z, t))
+
+    def hidden_at(self, z: Tensor, t: Tensor, positions: Tensor) -> Tensor:
+        return self._hidden(z, t).flatten(0, 1)[positions]
+
+    def logits_from(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def _hidden(self, z: Tensor, t: Tensor) -> Tensor:
+        channels = self.shape[0]
+        offsets = self.symbols * torch.arange(channels, device=z.device)[:, None, None]
+        pixels = self.embedding(z.reshape(-1, *self.shape) + offsets).sum(1)
+        features = self.backbone(rearrange(pixels, "b h w d -> b d h w").contiguous() + self.positions, t)
+        return rearrange(self.to_channels(features), "b (c d) h w -> b (c h w) d", c=channels)

@@ -1,0 +1,85 @@
+"""A bidirectional transformer on (batch, length, width)."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from .layers import TimeEmbedding, require_positive, run_block, zeroed
+
+
+def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:
+    """(2, length, head_width / 2): the cosines and sines of rotary positions (Su et al., 2021)."""
+    frequencies = 10_000 ** -(torch.arange(0, head_width, 2, device=device) / head_width)
+    angles = torch.arange(length, device=device)[:, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    cos, sin = rotary.to(x.dtype)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float, time_width: int | None) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.attention_out = zeroed(nn.Linear(width, width))
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), zeroed(nn.Linear(4 * width, width)))
+        self.dropout = nn.Dropout(dropout)
+        self.modulation = zeroed(nn.Linear(time_width, 4 * width)) if time_width else None
+
+    def forward(self, x: Tensor, time: Tensor | None, rotary: Tensor, visible: Tensor | None) -> Tensor:
+        modulations = self.modulation(time)[:, None].chunk(2, dim=-1) if self.modulation else (None, None)
+        qkv = self.qkv(_modulate(self.attention_norm(x), modulations[0]))
+        q, k, v = rearrange(qkv, "b l (part heads d) -> part b heads l d", part=3, heads=self.heads)
+        attended = F.scaled_dot_product_attention(rotate(q, rotary), rotate(k, rotary), v, attn_mask=visible)
+        x = x + self.dropout(self.attention_out(rearrange(attended, "b heads l d -> b l (heads d)")))
+        return x + self.dropout(self.mlp(_modulate(self.mlp_norm(x), modulations[1])))
+
+
+def _modulate(x: Tensor, modulation: Tensor | None) -> Tensor:
+    if modulation is None:
+        return x
+    scale, shift = modulation.chunk(2, dim=-1)
+    return x * (1 + scale) + shift
+
+
+class TransformerBackbone(nn.Module):
+    """Rotary positions, plus learned ones if `length` is given.
+
+    Rotary positions alone cannot tell the positions of a fully masked input apart, which a fixed layout needs.
+    """
+
+    def __init__(
+        self,
+        length: int | None,
+        width: int,
+        depth: int,
+        heads: int,
+        dropout: float,
+        time_conditioning: bool,
+        activation_checkpointing: bool,
+    ) -> None:
+        super().__init__()
+        require_positive(width=width, depth=depth, heads=heads)
+        if width % (2 * heads):
+            raise ValueError(f"width must be a multiple of twice the heads; got width={width} and heads={heads}.")
+        self.head_width, self.activation_checkpointing = width // heads, activation_checkpointing
+        self.positions = nn.Parameter(torch.randn(length, width) * 0.5) if length else None
+        time_width = min(width, 256) if time_conditioning else None
+        self.time = TimeEmbedding(time_width, time_width) if time_width else None
+        self.blocks = nn.ModuleList(Block(width, heads, dropout, time_width) for _ in range(depth))
+
+    def forward(self, x: Tensor, t: Tensor, padding: Tensor | None = None) -> Tensor:
+        if self.positions is not None:
+            x = x + self.positions[: x.shape[1]]
+        time = self.time(t) if self.time else None
+        rotary = rotary_angles(x.shape[1], self.head_width, x.device)
+        visible = None if padding is None else ~padding[:, None, None, :]
+        for block in self.blocks:
+            x = run_block(block, self.activation_checkpointing, x, time, rotary, visible)
+        return x

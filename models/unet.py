@@ -1,0 +1,121 @@
+"""A U-Net on (batch, channels, H, W) of any size, laid out as in the DDPM paper."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from .layers import TimeEmbedding, require_positive, run_block, zeroed
+
+
+def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
+    """(channels, height, width). A vector or a sequence is an image of one row."""
+    if len(shape) > 3:
+        raise ValueError(f"Examples may have at most 3 dimensions (channels, height, width); got {tuple(shape)}.")
+    channels, height, width = (1,) * (3 - len(shape)) + tuple(shape)
+    return channels, height, width
+
+
+def group_norm(channels: int) -> nn.GroupNorm:
+    """Up to 32 groups, of at least 4 channels so that a 1×1 image still has something to normalise."""
+    return nn.GroupNorm(math.gcd(32, channels // 4) if channels % 4 == 0 else 1, channels)
+
+
+class Attention(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.heads = channels // 64 if channels % 64 == 0 else 1
+        self.norm = group_norm(channels)
+        self.qkv = nn.Linear(channels, 3 * channels)
+        self.out = zeroed(nn.Linear(channels, channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(rearrange(self.norm(x), "b c h w -> b (h w) c"))
+        q, k, v = rearrange(qkv, "b l (part heads d) -> part b heads l d", part=3, heads=self.heads)
+        attended = rearrange(F.scaled_dot_product_attention(q, k, v), "b heads l d -> b l (heads d)")
+        return x + rearrange(self.out(attended), "b (h w) c -> b c h w", h=x.shape[2])
+
+
+class Block(nn.Module):
+    """Two convolutions around a skip connection, then attention if asked for."""
+
+    def __init__(self, inputs: int, outputs: int, time_width: int | None, dropout: float, attention: bool) -> None:
+        super().__init__()
+        self.first = nn.Sequential(group_norm(inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
+        self.time = nn.Linear(time_width, outputs) if time_width else None
+        self.second = nn.Sequential(
+            group_norm(outputs), nn.SiLU(), nn.Dropout(dropout), zeroed(nn.Conv2d(outputs, outputs, 3, padding=1))
+        )
+        self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+        self.attention = Attention(outputs) if attention else nn.Identity()
+
+    def forward(self, x: Tensor, time: Tensor | None) -> Tensor:
+        hidden = self.first(x)
+        if self.time:
+            hidden = hidden + self.time(time)[:, :, None, None]
+        return self.attention(self.skip(x) + self.second(hidden))
+
+
+class UNetBackbone(nn.Module):
+    """Level n has width · multipliers[n] channels at 1/2^n of the size. The middle always has attention."""
+
+    def __init__(
+        self,
+        width: int,
+        multipliers: Sequence[int],
+        blocks: int,
+        attention_levels: Sequence[int],
+        dropout: float,
+        time_conditioning: bool,
+        activation_checkpointing: bool,
+    ) -> None:
+        super().__init__()
+        require_positive(width=width, blocks=blocks, multipliers=min(multipliers, default=0))
+        if not set(attention_levels) <= set(range(len(multipliers))):
+            raise ValueError(f"attention_levels must lie in 0..{len(multipliers) - 1}; got {list(attention_levels)}.")
+        self.activation_checkpointing = activation_checkpointing
+        time_width = 4 * width if time_conditioning else None
+        self.time = TimeEmbedding(width, time_width) if time_width else None
+
+        self.down, self.shrink, self.up, self.grow = nn.ModuleList(), nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        self.blocks = blocks
+        skips = [width]
+        for level, multiplier in enumerate(multipliers):
+            if level:
+                self.shrink.append(nn.Conv2d(skips[-1], skips[-1], 3, stride=2, padding=1))
+                skips.append(skips[-1])
+            for _ in range(blocks):
+                self.down.append(Block(skips[-1], width * multiplier, time_width, dropout, level in attention_levels))
+                skips.append(width * multiplier)
+        channels = skips[-1]
+        self.middle = nn.ModuleList(Block(channels, channels, time_width, dropout, first) for first in (True, False))
+        for level, multiplier in reversed(list(enumerate(multipliers))):
+            for _ in range(blocks + 1):
+                inputs, channels = channels + skips.pop(), width * multiplier
+                self.up.append(Block(inputs, channels, time_width, dropout, level in attention_levels))
+            if level:
+                self.grow.append(nn.Conv2d(channels, channels, 3, padding=1))
+        self.finish = nn.Sequential(group_norm(channels), nn.SiLU())
+        self.out_channels = channels
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        time = self.time(t) if self.time else None
+        skips = [x]
+        for number, block in enumerate(self.down):
+            level, place = divmod(number, self.blocks)
+            if level and not place:
+                skips.append(self.shrink[level - 1](skips[-1]))
+            skips.append(run_block(block, self.activation_checkpointing, skips[-1], time))
+        x = skips[-1]
+        for block in self.middle:
+            x = run_block(block, self.activation_checkpointing, x, time)
+        for number, block in enumerate(self.up):
+            climbed, place = divmod(number, self.blocks + 1)
+            if climbed and not place:
+                # To the skip's size, not to twice this one: halving rounded odd sizes up.
+                x = self.grow[climbed - 1](F.interpolate(x, size=skips[-1].shape[2:]))
+            x = run_block(block, self.activation_checkpointing, torch.cat([x, skips.pop()], dim=1), time)
+        return self.finish(x)
