@@ -1,7 +1,9 @@
 """The error for mistakes that the user can fix."""
 
+import importlib
 from collections.abc import Collection
 from numbers import Integral
+from types import ModuleType
 
 
 class UserError(ValueError):
@@ -16,3 +18,18 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UserError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the package '{module}'. Install the '{extra}' extra: "
+            f'run pip install ".[{extra}]" in a clone of elbo-diffusion.'
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """A library's own words for what went wrong, short enough to quote."""
+    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__

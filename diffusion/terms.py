@@ -1,8 +1,11 @@
-"""What one forward pass of either loss returns."""
+"""What both losses have in common."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor
+
+from diffusion.denoiser import Denoiser
 
 
 @dataclass(frozen=True)
@@ -23,3 +26,12 @@ class LossTerms:
     def nelbo(self) -> Tensor:
         """The negative ELBO in nats per example: in expectation, an upper bound on -log p(x)."""
         return self.prior + self.steps + self.decoder
+
+
+class DiffusionLoss(Protocol):
+    """All that training and evaluation know of a family."""
+
+    def from_stored(self, values: Tensor) -> Tensor:
+        """A data set's values as the loss's `x`."""
+
+    def __call__(self, denoiser: Denoiser, x: Tensor, **keywords: Any) -> LossTerms: ...

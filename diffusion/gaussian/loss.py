@@ -59,7 +59,9 @@ class GaussianLoss(nn.Module):
             require_count("levels", levels, least=2)
         self.learns_variance = isinstance(variance, str) and variance == "learned"
         if objective == "hybrid" and not (self.learns_variance and hybrid_weight > 0):
-            raise UserError("The hybrid objective trains the variance: it needs variance='learned' and hybrid_weight > 0.")
+            raise UserError(
+                "The hybrid objective trains the variance: it needs variance='learned' and hybrid_weight > 0."
+            )
         if self.learns_variance and decoder_variance is not None:
             raise UserError("With variance='learned' the network sets the decoder's too: leave decoder_variance unset.")
         self.schedule, self.levels, self.objective = schedule, levels, objective

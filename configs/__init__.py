@@ -1,0 +1,1 @@
+"""Hydra configs. This file lets Hydra find them in an installed package."""

@@ -1,0 +1,20 @@
+# docs/data.md explains each key.
+_target_: diffusion.data.text
+path: null
+val_path: null
+test_path: null
+hub: null
+hub_config: null
+hub_splits: null
+tokenizer: null
+vocab_size: null
+layout: null
+length: null
+field: text
+prompt_field: null
+encoding: null
+replace: null
+frame: false
+truncate: false
+val_fraction: 0.1
+val_limit: 5000

@@ -1,0 +1,12 @@
+# @package _global_
+# Masked diffusion on the built-in 8x8 digits, pixels as tokens.
+defaults:
+  - override /family: masked
+  - override /data: digits
+  - override /model: transformer
+
+model:
+  width: 64
+  dropout: 0.1
+trainer:
+  max_steps: 1500

@@ -1,0 +1,12 @@
+# @package _global_
+# Masked diffusion on your text (data.path=...), or else on Python's language reference.
+defaults:
+  - override /family: masked
+  - override /data: text
+  - override /model: transformer
+
+trainer:
+  max_steps: 3000
+  batch_size: 16
+  val_every: 500
+  val_passes: 4

@@ -1,0 +1,9 @@
+_target_: diffusion.models.gaussian.UNet
+width: 32
+multipliers: [1, 2]  # of the width, at each halving of the size
+blocks: 1
+attention_levels: []  # 0 is the full size; the middle always has attention
+dropout: 0.0
+time_conditioning: true
+level_features: true  # also show the network where each value lies within its bin
+activation_checkpointing: false

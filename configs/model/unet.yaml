@@ -1,0 +1,2 @@
+defaults:
+  - by_family@_here_: ${family}_unet

@@ -1,0 +1,2 @@
+_target_: diffusion.gaussian.GaussianSchedule
+betas: ???  # each between 0 and 1

@@ -1,0 +1,2 @@
+_target_: diffusion.${family}.linear_schedule
+steps: 1000  # in the masked family, null is the continuous-time limit

@@ -1,0 +1,31 @@
+defaults:
+  - _self_
+  - data: digits
+  - schedule: linear
+  - model: transformer
+  - family: masked  # Hydra reads this list from the end, and schedule and model need the choice
+  - loss: elbo
+  - optimizer: adamw
+  - trainer: default
+  - logger: wandb
+  - experiment: null
+  - override hydra/job_logging: none
+
+seed: 0
+run_dir: runs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}  # a sweep puts its jobs in 0, 1, ... below it
+resume: null  # a run's folder
+allow_code: false  # whether a resumed run may name a _target_ outside this package
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .  # so that a refused command leaves nothing behind
+  sweep:
+    dir: ${run_dir}
+    subdir: ${hydra.job.num}
+  job_logging:
+    root: {level: WARNING}
+  job:
+    name: train
+  help:
+    app_name: diffusion-train

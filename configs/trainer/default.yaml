@@ -1,0 +1,18 @@
+max_steps: 2000  # optimizer steps, like every count here
+batch_size: 64  # global: shared among devices and micro-batches
+accumulation: 1  # micro-batches a step, on each device
+warmup_steps: 100
+decay: inverse_sqrt  # or cosine or linear, which reach 0 at max_steps, or constant
+clip_norm: 1.0  # null for none
+ema_decay: 0.999
+
+log_every: 50
+val_every: 250  # every validation saves a checkpoint
+val_passes: 8  # forward passes for each held-out example
+checkpoint_every: null  # further checkpoints, between validations
+
+accelerator: auto  # cuda or cpu
+devices: 1  # on this machine; auto takes every GPU
+precision: auto  # 32-true or bf16-mixed
+workers: 0  # loader processes for each device
+compile: false

@@ -1,0 +1,1 @@
+"""The commands. Config objects stop here."""

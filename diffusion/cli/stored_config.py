@@ -1,0 +1,62 @@
+"""Using the config of an existing run, which may be somebody else's."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from diffusion.cli.arguments import escape_interpolations
+from diffusion.errors import UserError
+from diffusion.training.folder import SECTIONS, Config, RunFolder
+
+RESUMED = "resumed"
+_PUBLIC_MODULES = ("masked", "gaussian", "data", "training", "models.masked", "models.gaussian")
+
+
+def _is_ours(target: object) -> bool:
+    """By the list of public names: a prefix alone would let in diffusion.cli.arguments.os.system."""
+    module, _, name = str(target).rpartition(".")
+    return (
+        module in [f"diffusion.{public}" for public in _PUBLIC_MODULES]
+        and name in importlib.import_module(module).__all__
+    )
+
+
+def _targets(node: Any) -> Iterator[object]:
+    if isinstance(node, dict) and "_target_" in node:
+        yield node["_target_"]
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _targets(child)
+
+
+def require_trusted(folder: RunFolder, config: Config, allow_code: bool) -> None:
+    foreign = sorted({str(target) for target in _targets(config) if not _is_ours(target)})
+    if foreign and not allow_code:
+        raise UserError(
+            f"{folder.config} names code from outside this package: {', '.join(foreign)}. "
+            f"Importing it would run it. If you trust the run, add allow_code=true."
+        )
+
+
+def _as_literal(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _as_literal(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_as_literal(value) for value in node]
+    return escape_interpolations(node) if isinstance(node, str) else node
+
+
+def register_as_experiment(folder: RunFolder, allow_code: bool, chosen_groups: set[str]) -> None:
+    """Make the run's config the experiment RESUMED, so that Hydra applies the command line to it.
+
+    A group that the command line chooses anew is left out, since an experiment's values would override it.
+    """
+    stored = folder.read_config()
+    require_trusted(folder, stored, allow_code)
+    if stored.get("family") not in ("masked", "gaussian"):
+        raise UserError(f"{folder.config} must have family: masked or gaussian.")
+    kept = [section for section in SECTIONS if section not in chosen_groups]
+    defaults = [{"override /family": stored["family"]}, *({f"override /{section}": None} for section in kept)]
+    node = {"defaults": defaults, **{key: _as_literal(stored.get(key)) for key in ("seed", *kept)}}
+    ConfigStore.instance().store(RESUMED, node, group="experiment", package="_global_")

@@ -1,0 +1,90 @@
+"""A fixed validation split of separate examples, chosen by their content.
+
+Copies of an example land on the same side, and the order of the files does not matter.
+"""
+
+import hashlib
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diffusion.data.cache import Array
+from diffusion.data.dataset import Batch, Indices, Jitter, Split
+from diffusion.errors import UserError
+
+_CHUNK = 2**20
+
+
+def content_hash(example: NDArray) -> int:
+    return int.from_bytes(hashlib.blake2b(example.tobytes(), digest_size=8).digest(), "little", signed=True)
+
+
+def validation_size(total: int, fraction: float, limit: int) -> int:
+    if not 0 < fraction < 1 or limit < 2:
+        raise UserError(
+            f"data.val_fraction must lie between 0 and 1, and data.val_limit be at least 2; got {fraction} and {limit}."
+        )
+    return min(total - int(total * (1 - fraction)), limit)
+
+
+class _Only:
+    def __init__(self, split: Split, rows: Indices) -> None:
+        self.split, self.rows = split, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Indices, jitter: Jitter = None) -> Batch:
+        return self.split.batch(self.rows[indices], jitter)
+
+
+class _AllBut:
+    """Stores only the rows that it leaves out, so that memory does not grow with the data."""
+
+    def __init__(self, split: Split, rows: Indices) -> None:
+        self.split, self.kept_before = split, rows - np.arange(len(rows))
+
+    def __len__(self) -> int:
+        return len(self.split) - len(self.kept_before)
+
+    def batch(self, indices: Indices, jitter: Jitter = None) -> Batch:
+        return self.split.batch(indices + np.searchsorted(self.kept_before, indices, side="right"), jitter)
+
+
+def _chunks(hashes: Array) -> Iterator[tuple[int, NDArray]]:
+    return ((start, hashes[start : start + _CHUNK]) for start in range(0, len(hashes), _CHUNK))
+
+
+def held_out_rows(hashes: Array, fraction: float, limit: int) -> Indices:
+    """The rows with the smallest hashes, in order."""
+    wanted = max(validation_size(len(hashes), fraction, limit), 2)  # a standard error takes two
+    smallest = np.empty(0, np.int64)
+    for _, chunk in _chunks(hashes):
+        smallest = np.sort(np.concatenate([smallest, chunk]))[:wanted]
+    rows = np.concatenate([start + np.flatnonzero(chunk <= smallest[-1]) for start, chunk in _chunks(hashes)])
+    if len(rows) == len(hashes):
+        raise UserError(
+            f"The data is too small to split: its {len(hashes)} example(s) leave none to train on once two, and their "
+            f"copies, are held out. Add data, or give data.val_path."
+        )
+    return rows
+
+
+def split_at(split: Split, rows: Indices) -> dict[str, Split]:
+    return {"train": _AllBut(split, rows), "val": _Only(split, rows)}
+
+
+def warn_of_overlap(hashes: dict[str, Array]) -> None:
+    """The user's own held-out data is scored as given, but a leak is worth knowing about."""
+    for name in sorted(hashes.keys() - {"train"}):
+        held_out = hashes[name][:]
+        leaked = np.zeros(len(held_out), bool)
+        for _, chunk in _chunks(hashes["train"]):
+            leaked |= np.isin(held_out, chunk)
+        if leaked.any():
+            warnings.warn(
+                f"{leaked.sum():,} of the {len(held_out):,} {name} examples are also in the training data.",
+                stacklevel=2,
+            )

@@ -1,0 +1,55 @@
+"""The training stream. A batch and its noise are functions of (seed, step), so a resume needs one counter."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from diffusion.data.dataset import Batch, Indices, Split
+from diffusion.draws import Draws, derive_seed, seeded
+
+
+def shuffled(positions: Indices, size: int, key: int) -> Indices:
+    """Entries of a random permutation of range(size) that is never stored: a Feistel network, walked into range."""
+    half = max((size - 1).bit_length() + 1, 8) // 2
+    low = np.uint64(2**half - 1)
+    values, pending = positions.astype(np.uint64), np.ones(len(positions), bool)
+    round_keys = [np.uint64(derive_seed(key, number)) for number in range(6)]
+    while pending.any():
+        left, right = values[pending] >> half, values[pending] & low
+        for round_key in round_keys:
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> 32)) * np.uint64(0x9E3779B97F4A7C15)
+            left, right = right, left ^ ((mixed >> 32) & low)
+        values[pending] = (left << half) | right
+        pending = values >= size
+    return values.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class TrainingStream(torch.utils.data.Dataset):
+    """Item n is this rank's micro-batches of step n. Each pass over the data sees every example once.
+
+    The global batch and its noise do not depend on how many ranks and micro-batches share it.
+    """
+
+    split: Split
+    seed: int
+    batch_size: int
+    accumulation: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    def __getitem__(self, step: int) -> list[tuple[Batch, Draws]]:
+        size = len(self.split)
+        epochs, indices = np.divmod(step * self.batch_size + np.arange(self.batch_size), size)
+        for epoch in np.unique(epochs).tolist():
+            indices[epochs == epoch] = shuffled(indices[epochs == epoch], size, derive_seed(self.seed, "epoch", epoch))
+        jitter = torch.rand(self.batch_size, dtype=torch.float64, generator=seeded(self.seed, "jitter", step)).numpy()
+        draws = Draws.for_step(self.seed, step, self.batch_size)
+
+        # Near-equal parts, so that any number of ranks can go on with a run's batch size.
+        parts = self.ranks * self.accumulation
+        mine = range(self.rank * self.accumulation, (self.rank + 1) * self.accumulation)
+        shares = [slice(self.batch_size * part // parts, self.batch_size * (part + 1) // parts) for part in mine]
+        return [(self.split.batch(indices[rows], jitter[rows]), draws[rows]) for rows in shares]

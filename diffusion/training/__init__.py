@@ -1,0 +1,6 @@
+"""The training run behind `diffusion-train`. Only the optimizer and the logger, which configs name, are public."""
+
+from diffusion.training.optimizer import adamw
+from diffusion.training.wandb_logger import WandbLogger
+
+__all__ = ["WandbLogger", "adamw"]

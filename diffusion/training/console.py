@@ -1,0 +1,73 @@
+"""What a run shows in the terminal."""
+
+import sys
+import time
+from pathlib import Path
+
+from tqdm import tqdm
+
+from diffusion.evaluation.metrics import Metrics
+
+_SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
+
+
+def describe(row: Metrics, split: str) -> str:
+    error = f" ± {row[f'{split}/bits_per_dim_se']:.3f}" if f"{split}/bits_per_dim_se" in row else ""
+    terms = " + ".join(f"{row[f'{split}/{term}']:.3f}" for term in ("prior", "steps", "decoder"))
+    return (
+        f"-ELBO {row[f'{split}/bits_per_dim']:.3f}{error} bits/dim | L_simple {row[f'{split}/l_simple']:.4f} | "
+        f"prior + steps + decoder = {terms} nats"
+    )
+
+
+class ProgressBar:
+    def __init__(self, step: int, max_steps: int) -> None:
+        self.is_drawn = sys.stderr.isatty()
+        # The metrics come first, so that a narrow terminal cuts off the terms and not the bound.
+        layout = "{n_fmt}/{total_fmt} {bar:8} {remaining}{postfix} | {rate_fmt}"
+        self.bar = tqdm(
+            initial=step, total=max_steps, unit="step", bar_format=layout, dynamic_ncols=True, disable=not self.is_drawn
+        )
+        self.max_steps, self.last_line = max_steps, float("-inf")
+
+    def advance(self) -> None:
+        self.bar.update()
+
+    def log(self, row: Metrics) -> None:
+        prefix = f"step {row['step']}/{self.max_steps}"
+        if "train/nelbo" in row:
+            self.bar.set_postfix_str(describe(row, "train"), refresh=False)
+            if not self.is_drawn and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
+                self.last_line = time.monotonic()
+                self.say(f"{prefix} train: {describe(row, 'train')}")
+        if "val/nelbo" in row:
+            self.say(f"{prefix} val:   {describe(row, 'val')}")
+
+    def say(self, line: str) -> None:
+        tqdm.write(line, file=sys.stderr)
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+def final_table(metrics: Metrics, folder: Path) -> str:
+    labels = {
+        "bits_per_dim": "-ELBO (bits/dim)",
+        "bits_per_dim_se": "  standard error",
+        "l_simple": "L_simple",
+        "nelbo": "-ELBO (nats/dim)",
+        "prior": "  prior",
+        "steps": "  steps",
+        "decoder": "  decoder",
+        "perplexity": "perplexity",
+        "bits_per_byte": "bits/byte",
+        "examples": "examples",
+    }
+    splits = [split for split in ("train", "val", "test") if f"{split}/nelbo" in metrics]
+    lines = ["", f"step {metrics['step']}".ljust(18) + "".join(f"{split:>12}" for split in splits)]
+    for name, label in labels.items():
+        values = [metrics.get(f"{split}/{name}") for split in splits]
+        cells = ["" if value is None else f"{value}" if name == "examples" else f"{value:.4f}" for value in values]
+        if any(cells):
+            lines.append((f"{label:<18}" + "".join(f"{cell:>12}" for cell in cells)).rstrip())
+    return "\n".join([*lines, f"Run folder: {folder}"])

@@ -1,0 +1,39 @@
+"""metrics.csv: one row for each logged step, also across resumes."""
+
+import csv
+import io
+import os
+from pathlib import Path
+
+from diffusion.errors import UserError
+from diffusion.evaluation.metrics import Metrics
+from diffusion.training.storage import write_errors_explained, write_text
+
+
+class CsvLog:
+    def __init__(self, path: Path, columns: list[str], keep_until: int) -> None:
+        """Drops the rows after step `keep_until`, which the run is about to write again."""
+        self.path = path
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+        rows = list(csv.DictReader(io.StringIO(text)))
+        if rows and not text.endswith("\n") and None in rows[-1].values():
+            rows.pop()  # cut short by a kill
+        try:
+            kept = [row for row in rows if any(row.values()) and int(row["step"]) <= keep_until]
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{path} has been edited and has lost its step column. Restore it, or move it away."
+            ) from error
+        self.columns = list(dict.fromkeys([*columns, *(name for row in kept for name in row if name)]))
+        write_text(path, self._format([dict(zip(self.columns, self.columns, strict=True)), *kept]))
+
+    def _format(self, rows: list[dict]) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self.columns, lineterminator="\n", extrasaction="ignore").writerows(rows)
+        return text.getvalue()
+
+    def log(self, row: Metrics) -> None:
+        with write_errors_explained(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
+            file.write(self._format([row]))
+            file.flush()
+            os.fsync(file.fileno())  # a row must be on the disk before the checkpoint that covers it

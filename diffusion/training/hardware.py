@@ -1,0 +1,34 @@
+"""Choosing the device and the precision from what the machine has."""
+
+import torch
+
+from diffusion.errors import UserError
+
+
+def pick_accelerator(requested: str) -> str:
+    """CUDA or the CPU. Apple's MPS has no float64, which the binned decoder needs."""
+    if requested in ("cuda", "gpu") and not torch.cuda.is_available():
+        raise UserError(f"trainer.accelerator={requested}, but PyTorch finds no CUDA device. Use auto or cpu.")
+    return "cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def pick_device_count(requested: int | str, accelerator: str) -> int:
+    available = torch.cuda.device_count() if accelerator == "cuda" else 1
+    if isinstance(requested, str):
+        return available
+    if accelerator == "cuda" and requested > available:
+        raise UserError(f"trainer.devices={requested}, but this machine has {available} CUDA device(s).")
+    return requested
+
+
+def uses_bfloat16(precision: str | int, device: torch.device) -> bool:
+    """By default only on GPUs that have it natively: emulated, and on many CPUs, it is far slower than float32."""
+    if precision == "auto":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "bf16-mixed"
+
+
+def enable_fast_kernels(accelerator: str) -> None:
+    if accelerator == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = True

@@ -1,0 +1,58 @@
+"""The optimizer, its learning rate over time, and an update that skips non-finite gradients."""
+
+import math
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from diffusion.training.settings import TrainerSettings
+
+
+def adamw(
+    model: nn.Module,
+    lr: PositiveFloat,
+    betas: tuple[float, float] = (0.9, 0.99),
+    weight_decay: NonNegativeFloat = 0.0,
+    eps: PositiveFloat = 1e-8,
+) -> torch.optim.Optimizer:
+    """Fused AdamW. Biases and norm gains do not decay."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=lr, betas=betas, eps=eps, fused=True)
+
+
+def learning_rate_factor(step: int, settings: TrainerSettings) -> float:
+    """For the update that follows `step` finished ones."""
+    warmup = settings.warmup_steps
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / max(settings.max_steps - warmup, 1)
+    if settings.decay == "cosine":
+        return (1 + math.cos(math.pi * progress)) / 2
+    if settings.decay == "linear":
+        return 1 - progress
+    if settings.decay == "inverse_sqrt":
+        # The only decay that ignores max_steps, so that a run can be extended as if it had never ended.
+        return (1 + (step - warmup) / (4 * max(warmup, 100))) ** -0.5
+    return 1.0
+
+
+def update_if_finite(optimizer: torch.optim.Optimizer, clip_norm: float | None) -> tuple[Tensor, Tensor]:
+    """Clip, step and clear the gradients. Returns their norm and whether it was finite, both still on the device."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+    finite = norm.isfinite()
+    if clip_norm is not None:
+        nn.utils.clip_grads_with_norm_(parameters, clip_norm, norm)
+    if optimizer.defaults.get("fused"):
+        # As under a GradScaler, the kernel itself skips the update, so the host need not wait to find out.
+        optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
+        optimizer.step()
+    elif finite:
+        optimizer.step()
+    optimizer.zero_grad()
+    return norm, finite

@@ -1,0 +1,51 @@
+"""Turning SIGTERM, Ctrl-C and Slurm's warning into a request to stop."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+# submitit warns of a time limit with SIGUSR2, and requeues the job from its own handler.
+REQUEUE_SIGNAL = getattr(signal, "SIGUSR2", None)
+STOP_SIGNALS = tuple(number for number in (signal.SIGTERM, signal.SIGINT, REQUEUE_SIGNAL) if number)
+
+
+class Stopped(BaseException):
+    """Not an Exception, so that a sweep ends and does not go on to its next job."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message, signal_number)
+        self.message, self.signal_number = message, signal_number
+
+
+class StopRequest:
+    """While it is entered, a signal only sets `signal_number`. A second Ctrl-C stops at once."""
+
+    def __init__(self, on_signal: Callable[[], object] = lambda: None) -> None:
+        self.signal_number, self.on_signal = 0, on_signal
+        self.interrupted = False
+        self.previous: dict[int, Any] = {}
+
+    def _note(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT:
+            if self.interrupted:
+                raise KeyboardInterrupt
+            self.interrupted = True
+        if self.signal_number != REQUEUE_SIGNAL:
+            self.signal_number = number
+        self.on_signal()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self.previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def ignore_stop_signals(_worker: int) -> None:
+    """For loader workers: a terminal or a scheduler signals every process, and the run needs them until it has saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

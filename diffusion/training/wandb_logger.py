@@ -1,0 +1,56 @@
+"""Logging to Weights & Biases: offline unless asked, and never with a prompt."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from diffusion.errors import UserError, first_line
+from diffusion.evaluation.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class WandbLogger:
+    mode: Literal["offline", "online", "disabled"] = "offline"
+    project: str = "elbo-diffusion"
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    tags: tuple[str, ...] = ()
+
+    @contextmanager
+    def open(self, folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[Metrics], None]]:
+        """A function that logs one row. The run is finished on leaving, so each job of a sweep has its own."""
+        is_online = self.mode == "online"
+        if not is_online:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means that nothing is sent
+        import wandb  # slow, so only when it is used
+
+        try:
+            if is_online and not wandb.login(prompt=False, verify=False):
+                raise UserError("logger.mode=online needs a key. Run `wandb login`, or use logger.mode=offline.")
+            run = wandb.init(
+                mode=self.mode,
+                project=self.project,
+                entity=self.entity,
+                name=self.name or f"{folder.parent.name}/{folder.name}",
+                group=self.group,
+                tags=self.tags,
+                id=run_id,
+                resume="allow" if is_online else None,
+                dir=folder,
+                config=config,
+                settings=wandb.Settings(console="off", silent=not is_online),
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"wandb did not start: {first_line(error)}. Use logger.mode=offline or logger=csv."
+            ) from error
+        exit_code = 1
+        try:
+            yield lambda row: run.log(row, step=int(row["step"]), commit=True)
+            exit_code = 0
+        finally:
+            run.finish(exit_code)
