@@ -9,4 +9,4 @@ defaults:
 model:
   dropout: 0.1
 trainer:
-  max_steps: 1500
+  max_steps: 1250

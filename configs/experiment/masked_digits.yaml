@@ -7,6 +7,7 @@ defaults:
 
 model:
   width: 64
-  dropout: 0.1
+optimizer:
+  lr: 0.004
 trainer:
-  max_steps: 1500
+  max_steps: 1000

@@ -109,13 +109,15 @@ def _build_optimizer(node: Config, model: torch.nn.Module) -> torch.optim.Optimi
 
 def build_experiment(config: Config) -> Experiment:
     settings, data = build_settings(config), build_data(config)
-    if config["family"] == "masked" and data.levels is None:
-        raise UserError("Masked diffusion needs tokens, but the data is real-valued. Use experiment=gaussian_images.")
-    if config["family"] == "gaussian" and data.is_text:
-        raise UserError("Gaussian diffusion cannot train on text. Use experiment=masked_text.")
     facts: dict[str, Any] = {"shape": data.shape, "levels": data.levels}
     if config["family"] == "masked":
+        if data.levels is None:
+            raise UserError("Masked diffusion needs tokens, but the data is floats. Use experiment=gaussian_images.")
+        if config["loss"].get("objective") == "hybrid":
+            raise UserError("loss=hybrid learns a variance, which masked diffusion lacks. Use loss=elbo or simple.")
         facts["vocab_size"] = data.levels
+    elif data.is_text:
+        raise UserError("Gaussian diffusion cannot train on text. Use experiment=masked_text.")
 
     schedule = build("schedule", config["schedule"], **facts)
     loss = build("loss", config["loss"], schedule=schedule, **facts)

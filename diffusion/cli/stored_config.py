@@ -1,7 +1,5 @@
 """Using the config of an existing run, which may be somebody else's."""
 
-import importlib
-from collections.abc import Iterator
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -9,29 +7,13 @@ from hydra.core.config_store import ConfigStore
 from diffusion.cli.arguments import escape_interpolations
 from diffusion.errors import UserError
 from diffusion.training.folder import SECTIONS, Config, RunFolder
+from diffusion.training.trust import foreign_targets
 
 RESUMED = "resumed"
-_PUBLIC_MODULES = ("masked", "gaussian", "data", "training", "models.masked", "models.gaussian")
-
-
-def _is_ours(target: object) -> bool:
-    """By the list of public names: a prefix alone would let in diffusion.cli.arguments.os.system."""
-    module, _, name = str(target).rpartition(".")
-    return (
-        module in [f"diffusion.{public}" for public in _PUBLIC_MODULES]
-        and name in importlib.import_module(module).__all__
-    )
-
-
-def _targets(node: Any) -> Iterator[object]:
-    if isinstance(node, dict) and "_target_" in node:
-        yield node["_target_"]
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from _targets(child)
 
 
 def require_trusted(folder: RunFolder, config: Config, allow_code: bool) -> None:
-    foreign = sorted({str(target) for target in _targets(config) if not _is_ours(target)})
+    foreign = foreign_targets(config)
     if foreign and not allow_code:
         raise UserError(
             f"{folder.config} names code from outside this package: {', '.join(foreign)}. "

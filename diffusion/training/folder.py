@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from diffusion.errors import UserError, first_line
 from diffusion.evaluation.metrics import Metrics
 from diffusion.training.storage import write_errors_explained, write_text
+from diffusion.training.trust import foreign_targets
 
 Config = dict[str, Any]  # resolved, in plain types
 SECTIONS = ("data", "schedule", "loss", "model", "optimizer", "trainer", "logger")
@@ -83,7 +84,7 @@ class RunFolder:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
         write_text(self.summary, json.dumps(finite, indent=2) + "\n")
 
-    def resume_command(self) -> str:
+    def resume_command(self, config: Config) -> str:
         script = sys.argv[0]
         program = f"python {shlex.quote(script)}" if Path(script).name == "train.py" else "diffusion-train"
-        return f"{program} {shlex.quote(f'resume={self.path}')}"
+        return f"{program} {shlex.quote(f'resume={self.path}')}" + " allow_code=true" * bool(foreign_targets(config))

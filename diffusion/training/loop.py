@@ -109,7 +109,8 @@ class Loop:
             self.world.on_first(lambda: self._save(bound, must_save))
         if signal_number:
             raise Stopped(
-                f"Stopped and saved at step {step}. To go on:\n  {self.folder.resume_command()}", signal_number
+                f"Stopped and saved at step {step}. To go on:\n  {self.folder.resume_command(self.config)}",
+                signal_number,
             )
         return row
 

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
+)
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    root = tmp_path_factory.mktemp("caches")
+    names = ("ELBO_DIFFUSION_CACHE", "HF_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR")
+    os.environ.update({name: str(root / name.lower()) for name in names})
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

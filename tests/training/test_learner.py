@@ -1,0 +1,105 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import yaml
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from diffusion.data import digits
+from diffusion.data.stream import TrainingStream
+from diffusion.gaussian import GaussianLoss, log_snr_schedule
+from diffusion.masked import MaskedLoss, linear_schedule
+from diffusion.models import gaussian, masked
+from diffusion.training import adamw
+from diffusion.training.ema import MovingAverage
+from diffusion.training.learner import Learner
+from diffusion.training.module import DiffusionModule
+from diffusion.training.optimizer import learning_rate_factor, update_if_finite
+from diffusion.training.settings import TrainerSettings
+from diffusion.training.world import Place, World
+from tests.support import ROOT
+
+SETTINGS = TrainerSettings(**yaml.safe_load((ROOT / "configs" / "trainer" / "default.yaml").read_text()))
+
+
+def learner_of(family, accelerator="cpu"):
+    if family == "masked":
+        model, loss = masked.Transformer((64,), 17, width=8), MaskedLoss(linear_schedule(), 17)
+    else:
+        model, loss = gaussian.UNet((1, 8, 8), 17, width=8), GaussianLoss(log_snr_schedule(levels=17), levels=17)
+    module = DiffusionModule(model, loss, partial(adamw, lr=0.01))
+    return Learner(module, World(Place(), accelerator).fabric, SETTINGS, seed=0)
+
+
+class ReadsOfResults(TorchDispatchMode):
+    """Follows what is computed from the weights, and notes each operation that needs such a value on the host."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.derived, self.reads = {weight.untyped_storage().data_ptr(): weight for weight in weights}, []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        def tensors(tree):
+            return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if torch.is_tensor(leaf) and leaf.numel()]
+
+        result = operation(*args, **(kwargs or {}))
+        if any(tensor.untyped_storage().data_ptr() in self.derived for tensor in tensors((args, kwargs))):
+            self.derived |= {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors(result)}
+            if any(name in str(operation) for name in ("local_scalar", "nonzero", "masked_select", "aten.equal")):
+                self.reads.append(operation)
+        return result
+
+
+@pytest.mark.parametrize("family", ["masked", "gaussian"])
+def test_a_step_reads_no_result_on_the_host(family):
+    learner, stream = learner_of(family), TrainingStream(digits().splits["train"], 0, 64, accumulation=2)
+    with ReadsOfResults(learner.module.parameters()) as watcher:
+        record = learner.train_step(0, stream[0])
+        assert not watcher.reads
+        assert record[-1].item() == 1
+        assert len(watcher.reads) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["masked", "gaussian"])
+def test_a_step_never_waits_for_the_gpu(family):
+    learner, stream = learner_of(family, "cuda"), TrainingStream(digits().splits["train"], 0, 64, accumulation=2)
+    learner.train_step(0, stream[0])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        record = learner.train_step(1, stream[1])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert record.isfinite().all()
+
+
+def test_the_average_warms_up_and_copies_buffers():
+    model = torch.nn.BatchNorm1d(1)
+    average = MovingAverage(model, decay=0.999)
+    with torch.no_grad():
+        model.bias += 1
+        model.running_mean += 5
+    average.update(0)
+    assert (average.model.bias.item(), average.model.running_mean.item()) == pytest.approx((0.9, 5))
+    average.update(10**6)
+    assert average.model.bias.item() == pytest.approx(0.9001)
+    assert model.bias.item() == 1 and model.training and not average.model.training
+
+
+@pytest.mark.parametrize(
+    ("decay", "middle", "end"),
+    [("cosine", 0.5, 0), ("linear", 0.5, 0), ("constant", 1, 1), ("inverse_sqrt", 0.5, 7**-0.5)],
+)
+def test_learning_rate_warms_up_and_decays(decay, middle, end):
+    settings = replace(SETTINGS, warmup_steps=100, max_steps=2500, decay=decay)
+    factors = [learning_rate_factor(step, settings) for step in (0, 49, 100, 1300, 2500)]
+    assert factors == pytest.approx([0.01, 0.5, 1, middle, end])
+
+
+def test_gradients_are_clipped_by_their_joint_norm():
+    weights = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    (3 * weights[0] + 4 * weights[1]).backward()
+    norm, finite = update_if_finite(torch.optim.SGD(weights, lr=1), clip_norm=1.0)
+    assert (norm.item(), finite.item()) == (5, True)
+    assert [weight.item() for weight in weights] == pytest.approx([-0.6, -0.8])
