@@ -3,7 +3,6 @@
 import os
 import re
 
-
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
@@ -44,7 +43,8 @@ def _as_override(argument: str, is_sweep: bool) -> str:
 def for_hydra(arguments: list[str]) -> list[str]:
     """Flags first, since Hydra takes none between two overrides."""
     is_sweep = any(argument in _SWEEP_FLAGS for argument in arguments)
-    flags, overrides = [], []
+    flags: list[str] = []
+    overrides = []
     for argument in arguments:
         is_override = not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
         takes_value = bool(flags) and flags[-1] in ("--config-dir", "-cd", "--config-path", "-cp")

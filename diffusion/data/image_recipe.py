@@ -55,7 +55,7 @@ class ImageRecipe:
         arrays = [path for path in paths if not (is_picture(path) or is_parquet(path))]
         if arrays and len(arrays) < len(paths):
             raise UserError(
-                f"The data mixes images with arrays such as {arrays[0]}. Choose one with a pattern, such as 'DIR/**/*.png'."
+                f"The data mixes images with arrays such as {arrays[0]}. Choose one with a pattern: 'DIR/**/*.png'."
             )
         return self._from_arrays(files, folder) if arrays else self._from_pictures(sources, folder)
 
@@ -110,8 +110,8 @@ class ImageRecipe:
         for array in everything:
             if self._example_shape(array) != shape or (array.array.dtype.kind == "f") != (kind == "f"):
                 raise UserError(
-                    f"{array.array.name} holds {array.array.dtype} in shape {array.shape}, but {first.array.name} holds "
-                    f"{first.array.dtype} in shape {first.shape}. Every file needs the same kind of example."
+                    f"{array.array.name} holds {array.array.dtype} in shape {array.shape}, but {first.array.name} "
+                    f"holds {first.array.dtype} in shape {first.shape}. Every file needs the same kind of example."
                 )
         levels = self.levels or {"f": None, "b": 2}.get(kind, 256)
         chunks = {split: self._chunks(group, shape, levels) for split, group in arrays.items()}

@@ -97,8 +97,8 @@ def survey(
             )
         if len(sizes) > 1:
             note = (
-                f"{sizes.total() - sizes[size]:,} of {sizes.total():,} images were resized and cropped to the commonest "
-                f"size, {width}×{height}, and the likelihood is of those pixels. data.size chooses another."
+                f"{sizes.total() - sizes[size]:,} of {sizes.total():,} images were resized and cropped to the "
+                f"commonest size, {width}×{height}, and the likelihood is of those pixels. data.size chooses another."
             )
     return (3 if has_colour else 1, *size), note
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from diffusion.data.dataset import Batch, Indices, Split
 from diffusion.draws import Draws, derive_seed, seeded
@@ -13,7 +14,8 @@ def shuffled(positions: Indices, size: int, key: int) -> Indices:
     """Entries of a random permutation of range(size) that is never stored: a Feistel network, walked into range."""
     half = max((size - 1).bit_length() + 1, 8) // 2
     low = np.uint64(2**half - 1)
-    values, pending = positions.astype(np.uint64), np.ones(len(positions), bool)
+    values: NDArray = positions.astype(np.uint64)
+    pending = np.ones(len(positions), bool)
     round_keys = [np.uint64(derive_seed(key, number)) for number in range(6)]
     while pending.any():
         left, right = values[pending] >> half, values[pending] & low

@@ -50,8 +50,9 @@ class MaskedLoss(nn.Module):
     ) -> LossTerms:
         """Estimate every term for the tokens `x`, of shape (batch, L).
 
-        `scored` is False at a fixed prompt, and `padding` is True where there is no token. Neither is masked or scored,
-        so the bound is conditional on the prompt and the length. Keep both on the host, or the call waits for the device.
+        `scored` is False at a fixed prompt, and `padding` is True where there is no token. Neither is masked or
+        scored, so the bound is conditional on the prompt and the length. Keep both on the host, or the call waits
+        for the device.
         """
         if x.ndim != 2 or x.shape[1] == 0 or x.is_floating_point():
             raise UserError(f"x must hold integer tokens in shape (batch, L); got {x.dtype} in {tuple(x.shape)}.")

@@ -35,6 +35,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         ) from error
     if version > FORMAT_VERSION:
         raise UserError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade elbo-diffusion."
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            f"Upgrade elbo-diffusion."
         )
     return checkpoint

@@ -38,7 +38,7 @@ class Learner:
         return self.peak_rates[0] * learning_rate_factor(step, self.settings)
 
     def train_step(self, step: int, micro_batches: list[tuple[Batch, Draws]]) -> Tensor:
-        """This rank's summed columns, then the gradient's norm and whether it was finite. Never waits for the device."""
+        """This rank's summed columns, then the gradient's norm and whether it was finite, all on the device."""
         columns = []
         for number, (batch, draws) in enumerate(micro_batches, 1):
             self._seed_dropout(step, number)
@@ -86,5 +86,6 @@ class Learner:
             self.optimizer.load_state_dict(state["optimizer"])
         except (RuntimeError, ValueError) as error:
             raise UserError(
-                f"The checkpoint does not fit the model. Has the model's code changed? {' '.join(str(error).split()):.400}"
+                f"The checkpoint does not fit the model. Has the model's code changed? "
+                f"{' '.join(str(error).split()):.400}"
             ) from error

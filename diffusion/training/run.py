@@ -76,7 +76,8 @@ def train(experiment: Experiment, place: Place, run_dir: Path) -> Metrics:
                 summary = loop.run()
             except torch.OutOfMemoryError as error:
                 raise UserError(
-                    "The device is out of memory. Raise trainer.accumulation, or set model.activation_checkpointing=true."
+                    "The device is out of memory. Raise trainer.accumulation, "
+                    "or set model.activation_checkpointing=true."
                 ) from error
             world.on_first(lambda: folder.write_summary(summary))
     if world.rank == 0:

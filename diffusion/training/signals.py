@@ -46,6 +46,6 @@ class StopRequest:
 
 
 def ignore_stop_signals(_worker: int) -> None:
-    """For loader workers: a terminal or a scheduler signals every process, and the run needs them until it has saved."""
+    """For loader workers: terminals and schedulers signal every process, and the run needs them until it saves."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

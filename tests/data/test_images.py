@@ -246,6 +246,6 @@ def test_oversized_images_are_refused(tmp_path, side, message):
 
 def test_an_ambiguous_npz_asks_for_the_field(tmp_path):
     np.savez(tmp_path / "a.npz", first=COLOUR, second=GREY)
-    with pytest.raises(UserError, match="data.field to one of: first, second"):
+    with pytest.raises(UserError, match=r"data.field to one of: first, second"):
         images(tmp_path / "a.npz")
     assert same_as(images(tmp_path / "a.npz", field="second"), GREY)

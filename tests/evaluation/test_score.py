@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from diffusion.models import gaussian, masked
 from scipy import stats
 
 from diffusion.data import digits
@@ -10,7 +11,6 @@ from diffusion.evaluation.metrics import held_out_metrics, standard_error
 from diffusion.evaluation.score import score_examples
 from diffusion.gaussian import GaussianLoss, log_snr_schedule
 from diffusion.masked import MaskedLoss, cosine_schedule
-from diffusion.models import gaussian, masked
 from tests.commands import TINY, checkpoint, summary, train
 from tests.support import randomised
 

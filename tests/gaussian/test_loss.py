@@ -3,11 +3,11 @@ import warnings
 
 import pytest
 import torch
+from diffusion.models.gaussian import UNet
 
 from diffusion import UserError
 from diffusion.gaussian import GaussianLoss, GaussianSchedule, cosine_schedule, linear_schedule, log_snr_schedule
 from diffusion.masked import linear_schedule as masked_schedule
-from diffusion.models.gaussian import UNet
 from tests.support import generator, randomised
 
 PIXELS = torch.randint(17, (64, 1, 4, 4), generator=generator()) / 8 - 1

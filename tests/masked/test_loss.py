@@ -1,9 +1,9 @@
 import pytest
 import torch
+from diffusion.models.masked import Transformer, UNet
 
 from diffusion import UserError
 from diffusion.masked import MaskedLoss, MaskedSchedule, cosine_schedule, linear_schedule, polynomial_schedule
-from diffusion.models.masked import Transformer, UNet
 from tests.support import generator, randomised
 
 TOKENS = torch.randint(7, (5, 16), generator=generator())

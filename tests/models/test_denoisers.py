@@ -1,9 +1,9 @@
 import pytest
 import torch
+from diffusion.models import gaussian, masked
 
 from diffusion.gaussian import GaussianLoss, log_snr_schedule
 from diffusion.masked import MaskedLoss, linear_schedule
-from diffusion.models import gaussian, masked
 from tests.support import generator, randomised
 
 SHAPES = [(1, 28, 28), (3, 7, 5), (5, 1, 1), (6,), (1,)]

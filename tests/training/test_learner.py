@@ -4,13 +4,13 @@ from functools import partial
 import pytest
 import torch
 import yaml
+from diffusion.models import gaussian, masked
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from diffusion.data import digits
 from diffusion.data.stream import TrainingStream
 from diffusion.gaussian import GaussianLoss, log_snr_schedule
 from diffusion.masked import MaskedLoss, linear_schedule
-from diffusion.models import gaussian, masked
 from diffusion.training import adamw
 from diffusion.training.ema import MovingAverage
 from diffusion.training.learner import Learner

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# Set it to choose a build of PyTorch, such as TORCH="torch --index-url https://download.pytorch.org/whl/cpu".
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.base
+	$(BIN)/python train.py experiment=masked_digits
+	$(BIN)/python train.py experiment=gaussian_digits
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses=2
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install $(TORCH)
+	touch $@
+
+.venv/.base: .venv/.torch pyproject.toml
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@

@@ -1,0 +1,2 @@
+_target_: moons.Perceptron
+width: 128
