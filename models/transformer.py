@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from .layers import TimeEmbedding, require_positive, run_block, zeroed
 
 
-def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:
-    """(2, length, head_width / 2): the cosines and sines of rotary positions (Su et al., 2021)."""
-    frequencies = 10_000 ** -(torch.arange(0, head_width, 2, device=device) / head_width)
-    angles = torch.arange(length, device=device)[:, None] * frequencies
+def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
+    """(2, len(positions), head_width / 2): the cosines and sines of rotary positions (Su et al., 2021)."""
+    frequencies = 10_000 ** -(torch.arange(0, head_width, 2, device=positions.device) / head_width)
+    angles = positions[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()])
 
 
@@ -21,12 +21,27 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
+@torch.no_grad()
+def look_at_neighbours(qkv: nn.Linear, heads: int, strength: float = 4.0) -> None:
+    """Start the heads on the offsets -1, +1, -2, +2, ...
+
+    A masked token has no content to ask with. From uniform attention, it takes hundreds of steps to find its
+    neighbours, and the bound sits at the unigram entropy until it does.
+    """
+    queries, keys, _ = qkv.bias.view(3, heads, 2, -1)
+    order = torch.arange(heads, device=qkv.bias.device)
+    offsets = (order // 2 + 1) * (order % 2 * 2 - 1)
+    queries.copy_(strength * rotary_angles(offsets, 2 * queries.shape[-1]).transpose(0, 1))
+    keys[:, 0], keys[:, 1] = strength, 0.0
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, time_width: int | None) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
+        look_at_neighbours(self.qkv, heads)
         self.attention_out = zeroed(nn.Linear(width, width))
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), zeroed(nn.Linear(4 * width, width)))
         self.dropout = nn.Dropout(dropout)
@@ -69,7 +84,7 @@ class TransformerBackbone(nn.Module):
         if width % (2 * heads):
             raise ValueError(f"width must be a multiple of twice the heads; got width={width} and heads={heads}.")
         self.head_width, self.activation_checkpointing = width // heads, activation_checkpointing
-        self.positions = nn.Parameter(torch.randn(length, width) * 0.5) if length else None
+        self.positions = nn.Parameter(torch.randn(length, width) * 0.02) if length else None
         time_width = min(width, 256) if time_conditioning else None
         self.time = TimeEmbedding(time_width, time_width) if time_width else None
         self.blocks = nn.ModuleList(Block(width, heads, dropout, time_width) for _ in range(depth))
@@ -78,7 +93,7 @@ class TransformerBackbone(nn.Module):
         if self.positions is not None:
             x = x + self.positions[: x.shape[1]]
         time = self.time(t) if self.time else None
-        rotary = rotary_angles(x.shape[1], self.head_width, x.device)
+        rotary = rotary_angles(torch.arange(x.shape[1], device=x.device), self.head_width)
         visible = None if padding is None else ~padding[:, None, None, :]
         for block in self.blocks:
             x = run_block(block, self.activation_checkpointing, x, time, rotary, visible)
