@@ -31,7 +31,9 @@ COMMAND = [
 
 def start(folder: RunFolder) -> subprocess.Popen[str]:
     command = [*COMMAND, f"run_dir={folder.path}"]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    return subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
 
 
 def finish(folder: RunFolder) -> None:

@@ -16,16 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffusion.cli.build import build_experiment
-from diffusion.cli.stored_config import require_trusted
+import diffusion
+from diffusion.data import digits
 from diffusion.denoiser import Denoiser
 from diffusion.gaussian import GaussianLoss
 from diffusion.gaussian.noising import Noising
 from diffusion.masked import MaskedLoss
-from diffusion.training.checkpoint import load_checkpoint
-from diffusion.training.folder import RunFolder
 
-BATCH, REPEATS = 32, 1500
+BATCH, REPEATS = 32, 3000
 
 
 def evenly_spaced_steps(steps: int, batch: int, generator: torch.Generator) -> Tensor:
@@ -58,13 +56,9 @@ def spread(estimate: Callable[[torch.Generator], Tensor], dims: int, repeats: in
 
 @torch.no_grad()
 def main(run: Path) -> None:
-    folder = RunFolder(run)
-    checkpoint = load_checkpoint(folder.last)
-    require_trusted(folder, checkpoint["config"], allow_code=False)
-    experiment = build_experiment(checkpoint["config"])
-    loss, denoiser = experiment.module.loss, experiment.module.denoiser.eval()
-    denoiser.load_state_dict(checkpoint["ema"])
-    x = loss.from_stored(experiment.data.splits["val"].batch(np.arange(BATCH)).x)
+    model = diffusion.load(run, device="cpu")
+    loss, denoiser = model.loss, model.denoiser
+    x = loss.from_stored(digits().splits["val"].batch(np.arange(BATCH)).x)
     usual = usual_masked_estimate if isinstance(loss, MaskedLoss) else usual_gaussian_estimate
 
     ours = spread(lambda generator: loss(denoiser, x, generator=generator).nelbo, x[0].numel(), REPEATS)

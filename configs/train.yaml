@@ -12,6 +12,8 @@ defaults:
   - override hydra/job_logging: none
 
 seed: 0
+conditional: false  # whether the model is given each example's class
+pretrained: null  # a diffusers or transformers model to start from, by hub name or folder
 run_dir: runs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}  # a sweep puts its jobs in 0, 1, ... below it
 resume: null  # a run's folder
 allow_code: false  # whether a resumed run may name a _target_ outside this package
@@ -23,6 +25,8 @@ hydra:
   sweep:
     dir: ${run_dir}
     subdir: ${hydra.job.num}
+  callbacks:
+    sweep_folder: {_target_: diffusion.cli.sweep.SweepFolder}
   job_logging:
     root: {level: WARNING}
   job:

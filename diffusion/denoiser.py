@@ -25,3 +25,13 @@ def accepts(function: Callable[..., object], keyword: str) -> bool:
     """Whether a callable, or a module's forward, takes this keyword."""
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+
+
+def without_labels(conditions: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A class-conditional denoiser that is given no labels predicts for an unknown class."""
+    return {name: value for name, value in conditions.items() if name != "labels"}
+
+
+def guided(conditional: Tensor, unconditional: Tensor, guidance: float) -> Tensor:
+    """Classifier-free guidance (Ho and Salimans, 2022): 0 ignores the class, 1 is the model, more exaggerates it."""
+    return unconditional + guidance * (conditional - unconditional)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -66,6 +66,13 @@ class Draws:
         quantiles = torch.stack([_stratified(passes, seeded(*key)) for key in keys], dim=1)
         return [cls(quantiles[n], tuple(derive_seed(*key, n) for key in keys), passes) for n in range(passes)]
 
+    @classmethod
+    def for_samples(cls, seed: int, indices: Sequence[int]) -> "Draws":
+        """A sample's noise depends on (seed, its index), never on its batch."""
+        return cls(
+            torch.zeros(len(indices), dtype=torch.float64), tuple(derive_seed(seed, "sample", n) for n in indices)
+        )
+
     def __len__(self) -> int:
         return len(self.quantile)
 
@@ -76,15 +83,20 @@ class Draws:
 
     def uniform(self, *shape: int) -> Tensor:
         """(batch, *shape) in float64, where ties are too rare to bias a ranking."""
-        return self._sample(torch.rand, shape, torch.float64)
+        return next(self._stream(torch.rand, shape, torch.float64))
 
     def normal(self, *shape: int) -> Tensor:
         """(batch, *shape) in float32."""
-        return self._sample(torch.randn, shape, torch.float32)
+        return next(self.normal_stream(*shape))
 
-    def _sample(self, sampler: Callable[..., Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size, generator = (len(self) // len(self.seeds), *shape), torch.Generator()
-        return torch.cat([sampler(size, dtype=dtype, generator=generator.manual_seed(seed)) for seed in self.seeds])
+    def normal_stream(self, *shape: int) -> Iterator[Tensor]:
+        return self._stream(torch.randn, shape, torch.float32)
+
+    def _stream(self, sampler: Callable[..., Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[Tensor]:
+        size = (len(self) // len(self.seeds), *shape)
+        generators = [torch.Generator().manual_seed(seed) for seed in self.seeds]
+        while True:
+            yield torch.cat([sampler(size, dtype=dtype, generator=generator) for generator in generators])
 
 
 def draws_for(batch: int, draws: Draws | None, generator: torch.Generator | None) -> Draws:

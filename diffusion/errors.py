@@ -1,7 +1,8 @@
 """The error for mistakes that the user can fix."""
 
+import difflib
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral
 from types import ModuleType
 
@@ -18,6 +19,11 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UserError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

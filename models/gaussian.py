@@ -42,6 +42,7 @@ class Transformer(nn.Module):
         levels: int | None = None,
         learn_variance: bool = False,
         *,
+        classes: int = 0,
         patch_size: int = 2,
         width: int = 128,
         depth: int = 4,
@@ -57,19 +58,19 @@ class Transformer(nn.Module):
         self.patch = {"p": min(patch_size, height), "q": min(patch_size, breadth)}
         self.grid = math.ceil(height / self.patch["p"]), math.ceil(breadth / self.patch["q"])
         self.backbone = TransformerBackbone(
-            math.prod(self.grid), width, depth, heads, dropout, time_conditioning, activation_checkpointing
+            math.prod(self.grid), width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing
         )
         area = math.prod(self.patch.values())
         self.features = _LevelFeatures(channels, levels if level_features else None)
         self.embedding = nn.Linear(self.features.out_channels * area, width)
         self.head = zeroed(nn.Linear(width, channels * area * (1 + learn_variance)))
 
-    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+    def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         _, height, breadth = self.shape
         image = self.features(z.reshape(-1, *self.shape))
         image = F.pad(image, (0, -breadth % self.patch["q"], 0, -height % self.patch["p"]))
         patches = rearrange(image, "b c (h p) (w q) -> b (h w) (c p q)", **self.patch)
-        patches = in_float32(self.head, self.backbone(in_float32(self.embedding, patches), t))
+        patches = in_float32(self.head, self.backbone(in_float32(self.embedding, patches), t, labels))
         image = rearrange(patches, "b (h w) (c p q) -> b c (h p) (w q)", h=self.grid[0], **self.patch)
         return image[:, :, :height, :breadth].reshape(len(z), -1, *z.shape[2:])
 
@@ -83,6 +84,7 @@ class UNet(nn.Module):
         levels: int | None = None,
         learn_variance: bool = False,
         *,
+        classes: int = 0,
         width: int = 32,
         multipliers: Sequence[int] = (1, 2),
         blocks: int = 1,
@@ -95,12 +97,12 @@ class UNet(nn.Module):
         super().__init__()
         self.shape = image_shape(shape)
         self.backbone = UNetBackbone(
-            width, multipliers, blocks, attention_levels, dropout, time_conditioning, activation_checkpointing
+            width, multipliers, blocks, attention_levels, dropout, time_conditioning, classes, activation_checkpointing
         )
         self.features = _LevelFeatures(self.shape[0], levels if level_features else None)
         self.embedding = nn.Conv2d(self.features.out_channels, width, 3, padding=1)
         self.head = zeroed(nn.Conv2d(self.backbone.out_channels, self.shape[0] * (1 + learn_variance), 3, padding=1))
 
-    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+    def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         image = in_float32(self.embedding, self.features(z.reshape(-1, *self.shape)))
-        return in_float32(self.head, self.backbone(image, t)).reshape(len(z), -1, *z.shape[2:])
+        return in_float32(self.head, self.backbone(image, t, labels)).reshape(len(z), -1, *z.shape[2:])

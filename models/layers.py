@@ -50,3 +50,22 @@ class TimeEmbedding(nn.Module):
         exponents = torch.arange(self.frequencies, device=t.device) / self.frequencies
         angles = 1000 * t[:, None] * torch.exp(-math.log(10_000) * exponents)
         return self.mlp(torch.cat([angles.sin(), angles.cos()], dim=1))
+
+
+class Conditioning(nn.Module):
+    """The time and the class, whichever are used, as one (batch, width) vector. Label `classes` is "unknown"."""
+
+    def __init__(self, features: int, width: int, time_conditioning: bool, classes: int) -> None:
+        super().__init__()
+        self.time = TimeEmbedding(features, width) if time_conditioning else None
+        self.label = nn.Embedding(classes + 1, width) if classes else None
+        self.width = width if time_conditioning or classes else None
+
+    def forward(self, t: Tensor, labels: Tensor | None) -> Tensor | None:
+        time = self.time(t) if self.time else None
+        if self.label is None:
+            if labels is not None:
+                raise ValueError("This denoiser was built without classes, so it takes no labels.")
+            return time
+        label = self.label.weight[-1].expand(len(t), -1) if labels is None else self.label(labels)
+        return label if time is None else time + label

@@ -22,6 +22,7 @@ class Transformer(nn.Module):
         shape: Sequence[int],
         vocab_size: int,
         *,
+        classes: int = 0,
         width: int = 128,
         depth: int = 4,
         heads: int = 4,
@@ -33,16 +34,18 @@ class Transformer(nn.Module):
         super().__init__()
         length = math.prod(shape) if absolute_positions else None
         self.backbone = TransformerBackbone(
-            length, width, depth, heads, dropout, time_conditioning, activation_checkpointing
+            length, width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing
         )
         self.embedding = nn.Embedding(vocab_size + 1, width)
         self.head = nn.Sequential(nn.LayerNorm(width), zeroed(nn.Linear(width, vocab_size)))
 
-    def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None) -> Tensor:
-        return self.head(self.backbone(self.embedding(z), t, padding))
+    def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None, labels: Tensor | None = None) -> Tensor:
+        return self.head(self.backbone(self.embedding(z), t, labels, padding))
 
-    def hidden_at(self, z: Tensor, t: Tensor, positions: Tensor, padding: Tensor | None = None) -> Tensor:
-        return self.backbone(self.embedding(z), t, padding).flatten(0, 1)[positions]
+    def hidden_at(
+        self, z: Tensor, t: Tensor, positions: Tensor, padding: Tensor | None = None, labels: Tensor | None = None
+    ) -> Tensor:
+        return self.backbone(self.embedding(z), t, labels, padding).flatten(0, 1)[positions]
 
     def logits_from(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
@@ -56,6 +59,7 @@ class UNet(nn.Module):
         shape: Sequence[int],
         vocab_size: int,
         *,
+        classes: int = 0,
         width: int = 32,
         multipliers: Sequence[int] = (1, 2),
         blocks: int = 1,
@@ -67,7 +71,7 @@ class UNet(nn.Module):
         super().__init__()
         self.shape, self.symbols = image_shape(shape), vocab_size + 1
         self.backbone = UNetBackbone(
-            width, multipliers, blocks, attention_levels, dropout, time_conditioning, activation_checkpointing
+            width, multipliers, blocks, attention_levels, dropout, time_conditioning, classes, activation_checkpointing
         )
         channels, height, breadth = self.shape
         self.embedding = nn.Embedding(channels * self.symbols, width)  # each channel has its own symbols
@@ -75,18 +79,18 @@ class UNet(nn.Module):
         self.to_channels = nn.Conv2d(self.backbone.out_channels, channels * width, 1)
         self.head = nn.Sequential(nn.SiLU(), zeroed(nn.Linear(width, vocab_size)))
 
-    def forward(self, z: Tensor, t: Tensor) -> Tensor:
-        return self.head(self._hidden(z, t))
+    def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+        return self.head(self._hidden(z, t, labels))
 
-    def hidden_at(self, z: Tensor, t: Tensor, positions: Tensor) -> Tensor:
-        return self._hidden(z, t).flatten(0, 1)[positions]
+    def hidden_at(self, z: Tensor, t: Tensor, positions: Tensor, labels: Tensor | None = None) -> Tensor:
+        return self._hidden(z, t, labels).flatten(0, 1)[positions]
 
     def logits_from(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
-    def _hidden(self, z: Tensor, t: Tensor) -> Tensor:
+    def _hidden(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         channels = self.shape[0]
         offsets = self.symbols * torch.arange(channels, device=z.device)[:, None, None]
         pixels = self.embedding(z.reshape(-1, *self.shape) + offsets).sum(1)
-        features = self.backbone(rearrange(pixels, "b h w d -> b d h w").contiguous() + self.positions, t)
+        features = self.backbone(rearrange(pixels, "b h w d -> b d h w").contiguous() + self.positions, t, labels)
         return rearrange(self.to_channels(features), "b (c d) h w -> b (c h w) d", c=channels)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from .layers import TimeEmbedding, require_positive, run_block, zeroed
+from .layers import Conditioning, require_positive, run_block, zeroed
 
 
 def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
@@ -36,7 +36,7 @@ def look_at_neighbours(qkv: nn.Linear, heads: int, strength: float = 4.0) -> Non
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float, time_width: int | None) -> None:
+    def __init__(self, width: int, heads: int, dropout: float, condition_width: int | None) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -45,10 +45,10 @@ class Block(nn.Module):
         self.attention_out = zeroed(nn.Linear(width, width))
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), zeroed(nn.Linear(4 * width, width)))
         self.dropout = nn.Dropout(dropout)
-        self.modulation = zeroed(nn.Linear(time_width, 4 * width)) if time_width else None
+        self.modulation = zeroed(nn.Linear(condition_width, 4 * width)) if condition_width else None
 
-    def forward(self, x: Tensor, time: Tensor | None, rotary: Tensor, visible: Tensor | None) -> Tensor:
-        modulations = self.modulation(time)[:, None].chunk(2, dim=-1) if self.modulation else (None, None)
+    def forward(self, x: Tensor, condition: Tensor | None, rotary: Tensor, visible: Tensor | None) -> Tensor:
+        modulations = self.modulation(condition)[:, None].chunk(2, dim=-1) if self.modulation else (None, None)
         qkv = self.qkv(_modulate(self.attention_norm(x), modulations[0]))
         q, k, v = rearrange(qkv, "b l (part heads d) -> part b heads l d", part=3, heads=self.heads)
         attended = F.scaled_dot_product_attention(rotate(q, rotary), rotate(k, rotary), v, attn_mask=visible)
@@ -77,6 +77,7 @@ class TransformerBackbone(nn.Module):
         heads: int,
         dropout: float,
         time_conditioning: bool,
+        classes: int,
         activation_checkpointing: bool,
     ) -> None:
         super().__init__()
@@ -85,16 +86,15 @@ class TransformerBackbone(nn.Module):
             raise ValueError(f"width must be a multiple of twice the heads; got width={width} and heads={heads}.")
         self.head_width, self.activation_checkpointing = width // heads, activation_checkpointing
         self.positions = nn.Parameter(torch.randn(length, width) * 0.02) if length else None
-        time_width = min(width, 256) if time_conditioning else None
-        self.time = TimeEmbedding(time_width, time_width) if time_width else None
-        self.blocks = nn.ModuleList(Block(width, heads, dropout, time_width) for _ in range(depth))
+        self.conditioning = Conditioning(min(width, 256), min(width, 256), time_conditioning, classes)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout, self.conditioning.width) for _ in range(depth))
 
-    def forward(self, x: Tensor, t: Tensor, padding: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None, padding: Tensor | None = None) -> Tensor:
         if self.positions is not None:
             x = x + self.positions[: x.shape[1]]
-        time = self.time(t) if self.time else None
+        condition = self.conditioning(t, labels)
         rotary = rotary_angles(torch.arange(x.shape[1], device=x.device), self.head_width)
         visible = None if padding is None else ~padding[:, None, None, :]
         for block in self.blocks:
-            x = run_block(block, self.activation_checkpointing, x, time, rotary, visible)
+            x = run_block(block, self.activation_checkpointing, x, condition, rotary, visible)
         return x

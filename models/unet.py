@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from .layers import TimeEmbedding, require_positive, run_block, zeroed
+from .layers import Conditioning, require_positive, run_block, zeroed
 
 
 def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
@@ -42,20 +43,20 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """Two convolutions around a skip connection, then attention if asked for."""
 
-    def __init__(self, inputs: int, outputs: int, time_width: int | None, dropout: float, attention: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, attention: bool, condition_width: int | None, dropout: float) -> None:
         super().__init__()
         self.first = nn.Sequential(group_norm(inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
-        self.time = nn.Linear(time_width, outputs) if time_width else None
+        self.shift = nn.Linear(condition_width, outputs) if condition_width else None
         self.second = nn.Sequential(
             group_norm(outputs), nn.SiLU(), nn.Dropout(dropout), zeroed(nn.Conv2d(outputs, outputs, 3, padding=1))
         )
         self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
         self.attention = Attention(outputs) if attention else nn.Identity()
 
-    def forward(self, x: Tensor, time: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor | None) -> Tensor:
         hidden = self.first(x)
-        if self.time:
-            hidden = hidden + self.time(time)[:, :, None, None]
+        if self.shift:
+            hidden = hidden + self.shift(condition)[:, :, None, None]
         return self.attention(self.skip(x) + self.second(hidden))
 
 
@@ -70,6 +71,7 @@ class UNetBackbone(nn.Module):
         attention_levels: Sequence[int],
         dropout: float,
         time_conditioning: bool,
+        classes: int,
         activation_checkpointing: bool,
     ) -> None:
         super().__init__()
@@ -77,8 +79,8 @@ class UNetBackbone(nn.Module):
         if not set(attention_levels) <= set(range(len(multipliers))):
             raise ValueError(f"attention_levels must lie in 0..{len(multipliers) - 1}; got {list(attention_levels)}.")
         self.activation_checkpointing = activation_checkpointing
-        time_width = 4 * width if time_conditioning else None
-        self.time = TimeEmbedding(width, time_width) if time_width else None
+        self.conditioning = Conditioning(width, 4 * width, time_conditioning, classes)
+        block = partial(Block, condition_width=self.conditioning.width, dropout=dropout)
 
         self.down, self.shrink, self.up, self.grow = nn.ModuleList(), nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         self.blocks = blocks
@@ -88,34 +90,34 @@ class UNetBackbone(nn.Module):
                 self.shrink.append(nn.Conv2d(skips[-1], skips[-1], 3, stride=2, padding=1))
                 skips.append(skips[-1])
             for _ in range(blocks):
-                self.down.append(Block(skips[-1], width * multiplier, time_width, dropout, level in attention_levels))
+                self.down.append(block(skips[-1], width * multiplier, level in attention_levels))
                 skips.append(width * multiplier)
         channels = skips[-1]
-        self.middle = nn.ModuleList(Block(channels, channels, time_width, dropout, first) for first in (True, False))
+        self.middle = nn.ModuleList(block(channels, channels, first) for first in (True, False))
         for level, multiplier in reversed(list(enumerate(multipliers))):
             for _ in range(blocks + 1):
                 inputs, channels = channels + skips.pop(), width * multiplier
-                self.up.append(Block(inputs, channels, time_width, dropout, level in attention_levels))
+                self.up.append(block(inputs, channels, level in attention_levels))
             if level:
                 self.grow.append(nn.Conv2d(channels, channels, 3, padding=1))
         self.finish = nn.Sequential(group_norm(channels), nn.SiLU())
         self.out_channels = channels
 
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        time = self.time(t) if self.time else None
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
+        condition = self.conditioning(t, labels)
         skips = [x]
         for number, block in enumerate(self.down):
             level, place = divmod(number, self.blocks)
             if level and not place:
                 skips.append(self.shrink[level - 1](skips[-1]))
-            skips.append(run_block(block, self.activation_checkpointing, skips[-1], time))
+            skips.append(run_block(block, self.activation_checkpointing, skips[-1], condition))
         x = skips[-1]
         for block in self.middle:
-            x = run_block(block, self.activation_checkpointing, x, time)
+            x = run_block(block, self.activation_checkpointing, x, condition)
         for number, block in enumerate(self.up):
             climbed, place = divmod(number, self.blocks + 1)
             if climbed and not place:
                 # To the skip's size, not to twice this one: halving rounded odd sizes up.
                 x = self.grow[climbed - 1](F.interpolate(x, size=skips[-1].shape[2:]))
-            x = run_block(block, self.activation_checkpointing, torch.cat([x, skips.pop()], dim=1), time)
+            x = run_block(block, self.activation_checkpointing, torch.cat([x, skips.pop()], dim=1), condition)
         return self.finish(x)

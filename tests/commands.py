@@ -1,4 +1,4 @@
-"""Running `train.py`, in this process for speed or in another to signal it."""
+"""Running the commands, in this process for speed or in another to signal it."""
 
 import csv
 import json
@@ -7,13 +7,18 @@ import subprocess
 import sys
 import time
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 from wandb.proto import wandb_internal_pb2
 
-from diffusion.cli.train import main
+from diffusion.cli import evaluate as evaluate_command
+from diffusion.cli import export as export_command
+from diffusion.cli import report as report_command
+from diffusion.cli import sample as sample_command
+from diffusion.cli import train as train_command
 from tests.support import ROOT
 
 TINY = [
@@ -24,6 +29,8 @@ TINY = [
     "trainer.log_every=2",
     "trainer.val_every=4",
     "trainer.val_passes=2",
+    "trainer.samples=2",
+    "trainer.sample_steps=2",
     "trainer.accelerator=cpu",
     "logger=csv",
 ]
@@ -35,19 +42,41 @@ def without_repeats(arguments):
     return list({str(argument).partition("=")[0]: str(argument) for argument in arguments}.values())
 
 
-def train(*arguments):
+def call(main, arguments, program="command"):
     with (
-        mock.patch.object(sys, "argv", ["train.py", *without_repeats(arguments)]),
+        mock.patch.object(sys, "argv", [program, *map(str, arguments)]),
         mock.patch.dict("os.environ"),
         warnings.catch_warnings(),
     ):
         main()
 
 
-def refusal(*arguments):
+def train(*arguments, report=False):
+    """Drawing the report takes longer than a tiny run does, so only the tests that look at it ask for it."""
+    with nullcontext() if report else mock.patch("diffusion.cli.job.write_run_report"):
+        call(train_command.main, without_repeats(arguments), "train.py")
+
+
+def evaluate(*arguments):
+    call(evaluate_command.main, arguments)
+
+
+def sample(*arguments):
+    call(sample_command.main, arguments)
+
+
+def export(*arguments):
+    call(export_command.main, arguments)
+
+
+def report(*arguments):
+    call(report_command.main, arguments)
+
+
+def refusal(*arguments, command=train):
     """The message that the command exits with."""
     with pytest.raises(SystemExit) as exit:
-        train(*arguments)
+        command(*arguments)
     assert isinstance(exit.value.code, str) and exit.value.code.startswith("error: ")
     return exit.value.code
 

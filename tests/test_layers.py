@@ -36,4 +36,6 @@ def test_the_mathematics_needs_only_torch_and_einops(folder, allowed):
 
 @pytest.mark.parametrize("folder", ["data", "evaluation", "training"])
 def test_config_objects_stop_at_the_commands(folder):
-    assert not [name for name in imports(f"diffusion/{folder}") if name.startswith(("hydra", "omegaconf", "diffusion.cli"))]
+    assert not [
+        name for name in imports(f"diffusion/{folder}") if name.startswith(("hydra", "omegaconf", "diffusion.cli"))
+    ]

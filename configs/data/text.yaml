@@ -16,5 +16,6 @@ encoding: null
 replace: null
 frame: false
 truncate: false
+score_special: true
 val_fraction: 0.1
 val_limit: 5000

@@ -2,4 +2,5 @@
 family: masked
 loss:
   _target_: diffusion.masked.MaskedLoss
+  favour_few_masks: true  # in training, spend more rows where the estimate is noisiest
   chunk_size: null  # masked positions whose logits are computed at once; null picks by device

@@ -5,11 +5,14 @@ warmup_steps: 100
 decay: inverse_sqrt  # or cosine or linear, which reach 0 at max_steps, or constant
 clip_norm: 1.0  # null for none
 ema_decay: 0.999
+label_dropout: 0.1  # under conditional=true, the share of examples whose class is hidden
 
 log_every: 50
 val_every: 250  # every validation saves a checkpoint
 val_passes: 8  # forward passes for each held-out example
 checkpoint_every: null  # further checkpoints, between validations
+samples: 16  # written at every validation; 0 for none
+sample_steps: 50
 
 accelerator: auto  # cuda or cpu
 devices: 1  # on this machine; auto takes every GPU

@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 _SWEEP_FLAGS = ("-m", "--multirun")
-_PATH_KEY = re.compile(r"\+*(run_dir|resume|data\.(\w+_)?path|data\.tokenizer)")
+_PATH_KEY = re.compile(r"\+*(run_dir|resume|pretrained|data\.(\w+_)?path|data\.tokenizer)")
 
 
 def escape_interpolations(text: str) -> str:

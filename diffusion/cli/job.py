@@ -3,6 +3,7 @@
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from diffusion.cli.build import build_data, build_experiment, build_settings
+from diffusion.cli.build import build_experiment, build_settings, build_training_data
 from diffusion.cli.messages import show_plain_warnings
+from diffusion.cli.starting_point import with_pretrained
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics
+from diffusion.report.pages import write_run_report
+from diffusion.storage import write_json
 from diffusion.training.continuation import require_same_config
 from diffusion.training.folder import Config, RunFolder
 from diffusion.training.hardware import pick_accelerator, pick_device_count
@@ -38,7 +42,7 @@ def _plain_config(cfg: DictConfig) -> Config:
 
 def _run_rank(config: Config, run_dir: Path, place: Place) -> Metrics:
     show_plain_warnings(visible=place.rank == 0)
-    return train(build_experiment(config), place, run_dir)
+    return train(build_experiment(config), place, run_dir, on_finish=write_run_report)
 
 
 def _run(config: Config, folder: RunFolder) -> Metrics:
@@ -52,7 +56,7 @@ def _run(config: Config, folder: RunFolder) -> Metrics:
     if devices == 1:
         return job(Place())
     with warnings.catch_warnings(action="ignore"):  # rank 0 shows them
-        build_data(config)  # fills the cache, with one progress bar
+        build_training_data(config)  # fills the cache, with one progress bar
     return run_on_devices(job, devices)
 
 
@@ -69,7 +73,14 @@ def run_job(cfg: DictConfig) -> float:
         raise UserError("run_dir is empty. Name a folder, or leave the key out.")
     config["run_dir"] = str(folder.path)
     try:
+        config = with_pretrained(config, [typed.lstrip("+~").partition("=")[0] for typed in hydra.overrides.task])
         return _run(config, folder)["val/bits_per_dim"]
+    except Exception as error:
+        if is_sweep:  # so that the sweep's table can list the job
+            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            with suppress(UserError, TypeError):
+                write_json(folder.failure, {"message": message, "config": config})
+        raise
     except Stopped as stopped:
         print(stopped.message, file=sys.stderr, flush=True)
         if stopped.signal_number == REQUEUE_SIGNAL and callable(signal.getsignal(stopped.signal_number)):

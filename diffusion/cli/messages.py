@@ -1,13 +1,12 @@
 """One message, and no traceback, for a user's mistake."""
 
-import difflib
 import io
 import logging
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -15,12 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from tqdm import tqdm
 from yaml import YAMLError
 
-from diffusion.errors import UserError, first_line
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {matches[0]}?" if matches else ""
+from diffusion.errors import UserError, did_you_mean, first_line
 
 
 def show_plain_warnings(visible: bool = True) -> None:
@@ -58,7 +52,7 @@ def _explain(error: Exception, known_keys: Callable[[], list[str]]) -> str:
 
 
 @contextmanager
-def reported_plainly(known_keys: Callable[[], list[str]]) -> Iterator[None]:
+def reported_plainly(known_keys: Callable[[], list[str]] = list) -> Iterator[None]:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach this handler, and a real bug keeps its traceback
     show_plain_warnings()
     try:

@@ -6,19 +6,10 @@ from hydra.core.config_store import ConfigStore
 
 from diffusion.cli.arguments import escape_interpolations
 from diffusion.errors import UserError
-from diffusion.training.folder import SECTIONS, Config, RunFolder
-from diffusion.training.trust import foreign_targets
+from diffusion.training.folder import SECTIONS, TOP_KEYS, RunFolder
+from diffusion.training.trust import require_trusted
 
 RESUMED = "resumed"
-
-
-def require_trusted(folder: RunFolder, config: Config, allow_code: bool) -> None:
-    foreign = foreign_targets(config)
-    if foreign and not allow_code:
-        raise UserError(
-            f"{folder.config} names code from outside this package: {', '.join(foreign)}. "
-            f"Importing it would run it. If you trust the run, add allow_code=true."
-        )
 
 
 def _as_literal(node: Any) -> Any:
@@ -35,10 +26,10 @@ def register_as_experiment(folder: RunFolder, allow_code: bool, chosen_groups: s
     A group that the command line chooses anew is left out, since an experiment's values would override it.
     """
     stored = folder.read_config()
-    require_trusted(folder, stored, allow_code)
+    require_trusted(folder.config, stored, allow_code)
     if stored.get("family") not in ("masked", "gaussian"):
         raise UserError(f"{folder.config} must have family: masked or gaussian.")
     kept = [section for section in SECTIONS if section not in chosen_groups]
     defaults = [{"override /family": stored["family"]}, *({f"override /{section}": None} for section in kept)]
-    node = {"defaults": defaults, **{key: _as_literal(stored.get(key)) for key in ("seed", *kept)}}
+    node = {"defaults": defaults, **{key: _as_literal(stored.get(key)) for key in (*TOP_KEYS, *kept)}}
     ConfigStore.instance().store(RESUMED, node, group="experiment", package="_global_")

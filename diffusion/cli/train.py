@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 
 from diffusion.cli.arguments import for_hydra, value_of
 from diffusion.cli.messages import reported_plainly
+from diffusion.cli.sweep import reported_at_the_end
 from diffusion.errors import UserError, first_line
 
 _CONFIGS = Path(str(files("diffusion.configs")))
@@ -46,7 +47,7 @@ def _with_resumed_config(run: str, arguments: list[str]) -> list[str]:
     folder = RunFolder(run)
     if folder.path.suffix == ".ckpt":
         raise UserError(f"resume takes the run's folder, not a checkpoint: resume={folder.path.parent.parent}")
-    if "-m" in arguments or "--multirun" in arguments or (folder.path / "multirun.yaml").exists():
+    if "-m" in arguments or "--multirun" in arguments or folder.is_sweep():
         raise UserError("To go on with a sweep, repeat its command with run_dir=SWEEP. For one job, resume=SWEEP/0.")
     if RunFolder(value_of("run_dir", arguments) or run).path != folder.path:
         raise UserError(
@@ -85,5 +86,8 @@ def main() -> None:
     with reported_plainly(_known_keys):
         if run := value_of("resume", arguments):
             arguments = _with_resumed_config(run, arguments)
+        if value_of("pretrained", arguments) and not value_of("optimizer", arguments):
+            arguments = ["optimizer=finetune", *arguments]
         sys.argv[1:] = for_hydra(arguments)
-        hydra.main(config_path="pkg://diffusion.configs", config_name="train", version_base="1.3")(_job)()
+        with reported_at_the_end():
+            hydra.main(config_path="pkg://diffusion.configs", config_name="train", version_base="1.3")(_job)()

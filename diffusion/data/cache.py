@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
-from tqdm import tqdm
 
 from diffusion.errors import UserError
 
@@ -23,12 +21,6 @@ Meta = dict[str, Any]
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def preparation_bar(description: str, total: int, unit: str) -> tqdm:
-    """Silent for quick work, and sparing in a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 10
-    return tqdm(desc=description, total=total, unit=unit, unit_scale=True, delay=1, mininterval=interval)
 
 
 class MappedArray:

@@ -1,13 +1,15 @@
 """What every data source returns."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diffusion.data.tokenizer import Tokenizer
+from diffusion.data.tokenizer import Tokenizer, tokenizer_from_json
 
 Indices = NDArray[np.int64]
 Jitter = NDArray[np.float64] | None
@@ -23,10 +25,16 @@ class Batch:
     labels: Tensor | None = None
 
     @property
-    def position_flags(self) -> dict[str, Tensor]:
-        """The loss's keywords for the positions that it must leave alone."""
-        flags = {"scored": self.scored, "padding": self.padding}
-        return {name: flag for name, flag in flags.items() if flag is not None}
+    def keywords(self) -> dict[str, Tensor]:
+        """What the loss takes besides x."""
+        given = {"scored": self.scored, "padding": self.padding, "labels": self.labels}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def scored_values(self) -> list[Tensor]:
+        """Each example's values without its prompt and padding, flattened."""
+        keep = torch.ones(self.x.shape, dtype=torch.bool) if self.scored is None else self.scored
+        keep = keep if self.padding is None else keep & ~self.padding
+        return [row[flags] for row, flags in zip(self.x, keep, strict=True)]
 
 
 class Split(Protocol):
@@ -34,6 +42,31 @@ class Split(Protocol):
 
     def batch(self, indices: Indices, jitter: Jitter = None) -> Batch:
         """In training, `jitter` holds a uniform number for each row: the only randomness augmentation may use."""
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A split whose batches go through a function."""
+
+    split: Split
+    change: Callable[[Batch], Batch]
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def batch(self, indices: Indices, jitter: Jitter = None) -> Batch:
+        return self.change(self.split.batch(indices, jitter))
+
+
+def batches(split: Split, indices: Sequence[int], size: int = 256) -> Iterator[tuple[Sequence[int], Batch]]:
+    for start in range(0, len(indices), size):
+        yield indices[start : start + size], split.batch(np.array(indices[start : start + size]))
+
+
+def spread_over(split: Split, most: int | None) -> Sequence[int]:
+    """At most so many indices, evenly spaced, since a split is often sorted by class or by source."""
+    size = len(split)
+    return range(size) if most is None or most >= size else [number * size // most for number in range(most)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +81,9 @@ class Data:
     classes: tuple[str, ...] = ()
     mean: NDArray[np.float64] | None = None  # real values are trained on as (x - mean) / scale
     scale: NDArray[np.float64] | None = None
+    conditions: tuple[str, ...] = ()  # what a likelihood of this data is given: "class", "prompt" or "length"
+    lengths: tuple[int, ...] = ()  # where lengths differ, some training examples' numbers of scored tokens
+    frame: tuple[int, ...] = ()  # the tokens that begin and end each example, if any do
 
     @property
     def log_scale(self) -> float:
@@ -65,4 +101,14 @@ class Data:
             "classes": list(self.classes),
             "mean": None if self.mean is None else self.mean.tolist(),
             "scale": None if self.scale is None else self.scale.tolist(),
+            "conditions": list(self.conditions),
+            "lengths": list(self.lengths),
+            "frame": list(self.frame),
         }
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> "Data":
+        """With no splits."""
+        fields = description | {name: tuple(value) for name, value in description.items() if isinstance(value, list)}
+        fields |= {name: np.array(fields[name]) for name in ("mean", "scale") if fields[name] is not None}
+        return cls({}, **fields | {"tokenizer": fields["tokenizer"] and tokenizer_from_json(fields["tokenizer"])})

@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -37,6 +38,13 @@ class Examples:
             x = ((x - self.mean) / self.scale).astype(np.float32)
         labels = None if self.labels is None else torch.from_numpy(self.labels[indices].astype(np.int64))
         return Batch(torch.from_numpy(x.astype(np.int32) if x.dtype == np.uint16 else x), labels=labels)
+
+
+def restandardised(data: Data, mean: NDArray | None, scale: NDArray | None) -> Data:
+    """Data that was not split by us, in the units of a model that was trained on other data."""
+    parts = cast(dict[str, Examples], data.splits)
+    splits: dict[str, Split] = {name: replace(part, mean=mean, scale=scale) for name, part in parts.items()}
+    return replace(data, splits=splits, mean=mean, scale=scale)
 
 
 def stored_dtype(levels: int | None, source: np.dtype) -> str:
@@ -105,10 +113,11 @@ def assemble(
     if train.flip and len(shape) != 3:
         raise UserError(f"data.flip mirrors images, but the examples have shape {shape}. Set data.flip=false.")
     warn_of_overlap({name: part.hashes for name, part in parts.items()})
-    held_out = np.empty(0, np.int64) if "val" in parts else held_out_rows(train.hashes, val_fraction, val_limit)
+    holds_out = "val" not in parts and val_fraction != 0
+    held_out = held_out_rows(train.hashes, val_fraction, val_limit) if holds_out else np.empty(0, np.int64)
     mean, scale = _standardiser(train.x, held_out) if levels is None else (None, None)
     splits: dict[str, Split] = {name: replace(part, mean=mean, scale=scale) for name, part in parts.items()}
-    if "val" not in parts:
+    if holds_out:
         splits |= split_at(splits["train"], held_out)
     return Data(splits, shape, levels, fingerprint, classes=tuple(classes), mean=mean, scale=scale)
 
@@ -119,19 +128,20 @@ def from_arrays(
     *,
     labels: ArrayLike | None = None,
     val: ArrayLike | None = None,
+    val_labels: ArrayLike | None = None,
     test: ArrayLike | None = None,
+    test_labels: ArrayLike | None = None,
     val_fraction: float = 0.1,
     val_limit: int = 5000,
 ) -> Data:
     """Data from arrays of shape (n, d) or (n, channels, height, width): integers below `levels`, or real values.
 
-    `labels` belong to `x`. Without `val`, a fixed part of `x` is held out.
+    Without `val`, a fixed part of `x` is held out.
     """
     parts, content, shape = {}, hashlib.sha256(), np.shape(x)[1:]
-    classes, ids = np.unique(labels, return_inverse=True) if labels is not None else ((), None)
-    if ids is not None and ids.shape != np.shape(x)[:1]:
-        raise UserError(f"labels must have shape {np.shape(x)[:1]}; got {ids.shape}.")
-    for name, given in {"train": x, "val": val, "test": test}.items():
+    named = [np.ravel(names) for names in (labels, val_labels, test_labels) if names is not None]
+    classes = np.unique(np.concatenate(named)) if named else np.empty(0)
+    for name, given, names in [("train", x, labels), ("val", val, val_labels), ("test", test, test_labels)]:
         if given is None:
             continue
         array = np.asarray(given)
@@ -141,7 +151,10 @@ def from_arrays(
         require_valid_values(array, levels, name)
         array = array.astype(dtype)
         hashes = np.array([content_hash(example) for example in array], np.int64)
-        parts[name] = Examples(array, hashes, ids if name == "train" else None)
-        content.update(name.encode() + hashes.tobytes())
-    fingerprint = digest([content.hexdigest(), None if ids is None else content_hash(ids)])
+        ids = None if names is None else np.searchsorted(classes, np.asarray(names)).astype(np.int64)
+        if ids is not None and ids.shape != array.shape[:1]:
+            raise UserError(f"The {name} labels must have shape {array.shape[:1]}; got {ids.shape}.")
+        parts[name] = Examples(array, hashes, ids)
+        content.update(name.encode() + hashes.tobytes() + (b"" if ids is None else ids.tobytes()))
+    fingerprint = digest(content.hexdigest())
     return assemble(parts, levels, [str(name) for name in classes], fingerprint, val_fraction, val_limit)

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diffusion.data.array_readers import ArrayFile, idx_labels_path, read_array_file
-from diffusion.data.cache import ArrayWriter, Meta, cached, preparation_bar
+from diffusion.data.cache import ArrayWriter, Meta, cached
 from diffusion.data.examples import require_valid_values, stored_dtype
 from diffusion.data.files import DataFile, plain_name, version_of
 from diffusion.data.holdout import content_hash
 from diffusion.data.hub import Table, parquet_table
 from diffusion.data.pictures import Picture, is_picture, read_picture, survey
 from diffusion.errors import UserError
+from diffusion.progress import progress_bar
 
 MAX_EXAMPLE_VALUES = 3 * 1024 * 1024
 Sources = Mapping[str, list[DataFile] | Table]
@@ -80,7 +81,7 @@ class ImageRecipe:
                     labels[split].append(picture.label)
                     yield picture
 
-        with preparation_bar("Checking images", sum(map(len, sources.values())), "images") as bar:
+        with progress_bar("Checking images", sum(map(len, sources.values())), "images") as bar:
             shape, note = survey(everything(), self.size, bar.update)
         _require_small_enough(shape, "data.size")
         chunks = {
@@ -175,7 +176,7 @@ def _write(
     }
     classes = np.unique(np.concatenate(list(complete.values()))) if "train" in complete else np.empty(0)
     parts: Meta = {}
-    with preparation_bar("Reading examples", total, "examples") as bar:
+    with progress_bar("Reading examples", total, "examples") as bar:
         for split, stream in chunks.items():
             with (
                 ArrayWriter(folder / f"{split}.x.bin", dtype) as examples,

@@ -1,6 +1,6 @@
 """The training stream. A batch and its noise are functions of (seed, step), so a resume needs one counter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -41,17 +41,25 @@ class TrainingStream(torch.utils.data.Dataset):
     accumulation: int = 1
     rank: int = 0
     ranks: int = 1
+    label_dropout: float = 0.0
+    unknown_label: int = 0
 
     def __getitem__(self, step: int) -> list[tuple[Batch, Draws]]:
         size = len(self.split)
         epochs, indices = np.divmod(step * self.batch_size + np.arange(self.batch_size), size)
         for epoch in np.unique(epochs).tolist():
             indices[epochs == epoch] = shuffled(indices[epochs == epoch], size, derive_seed(self.seed, "epoch", epoch))
-        jitter = torch.rand(self.batch_size, dtype=torch.float64, generator=seeded(self.seed, "jitter", step)).numpy()
+        jitter, luck = torch.rand(2, self.batch_size, dtype=torch.float64, generator=seeded(self.seed, "jitter", step))
         draws = Draws.for_step(self.seed, step, self.batch_size)
 
         # Near-equal parts, so that any number of ranks can go on with a run's batch size.
         parts = self.ranks * self.accumulation
         mine = range(self.rank * self.accumulation, (self.rank + 1) * self.accumulation)
         shares = [slice(self.batch_size * part // parts, self.batch_size * (part + 1) // parts) for part in mine]
-        return [(self.split.batch(indices[rows], jitter[rows]), draws[rows]) for rows in shares]
+        return [(self._batch(indices[rows], jitter[rows], luck[rows]), draws[rows]) for rows in shares]
+
+    def _batch(self, indices: Indices, jitter: torch.Tensor, luck: torch.Tensor) -> Batch:
+        batch = self.split.batch(indices, jitter.numpy())
+        if batch.labels is None:
+            return batch
+        return replace(batch, labels=batch.labels.masked_fill(luck < self.label_dropout, self.unknown_label))

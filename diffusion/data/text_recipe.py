@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from diffusion.data.cache import Meta, cached, digest, preparation_bar
+from diffusion.data.cache import Meta, cached, digest
 from diffusion.data.files import plain_name, version_of
 from diffusion.data.hub import Table
 from diffusion.data.text_readers import Advance, Piece, TextReader, TextSource
 from diffusion.data.token_writer import Encoded, TokenWriter, encode_pieces, read_token_ids, token_dtype
 from diffusion.data.tokenizer import CharTokenizer, Tokenizer, tokenizer_from_json
 from diffusion.errors import UserError
+from diffusion.progress import progress_bar
 
 Sources = Mapping[str, list[TextSource]]
 
@@ -63,7 +64,7 @@ class TextRecipe:
         tokenizer = self._tokenizer(sources, work, unit)
         vocab_size = tokenizer.vocab_size if tokenizer else self.vocab_size
         writer, parts = TokenWriter(folder, token_dtype(vocab_size), tokenizer), {}
-        with preparation_bar("Tokenizing", work, unit) as bar:
+        with progress_bar("Tokenizing", work, unit) as bar:
             for name, group in sources.items():
                 stream = self._encoded(group, tokenizer, vocab_size, bar.update)
                 if self.lines:
@@ -88,7 +89,7 @@ class TextRecipe:
         if holds_ids(sources["train"][0]):
             raise UserError("data.tokenizer=chars needs text, but the data is token ids. Leave data.tokenizer unset.")
         alphabet: set[str] = set()
-        with preparation_bar("Finding the alphabet", work, unit) as bar:
+        with progress_bar("Finding the alphabet", work, unit) as bar:
             for group in sources.values():
                 for number, piece in enumerate(self._pieces(group, bar.update)):
                     alphabet.update(piece.text, piece.prompt)

@@ -1,21 +1,25 @@
 """The text source: from paths and options to splits of tokens."""
 
 import codecs
+import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import torch
+
 from diffusion.data.array_readers import npy_array
 from diffusion.data.cache import MappedArray, digest
-from diffusion.data.dataset import Data
+from diffusion.data.dataset import Batch, Data, Mapped, Split, batches, spread_over
 from diffusion.data.files import PathLike, find_splits
 from diffusion.data.hub import hub_tables, require_one_origin
 from diffusion.data.text_readers import TEXT_FILES, TextReader
 from diffusion.data.text_recipe import Sources, TextRecipe, frame_ids, holds_ids
 from diffusion.data.token_splits import Sizes, line_splits, window_splits
 from diffusion.data.token_writer import MAX_VOCAB
-from diffusion.data.tokenizer import load_tokenizer, tokenizer_from_json
+from diffusion.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_json
 from diffusion.errors import UserError, require_choice, require_count
 
 DEFAULT_WINDOW = 128
@@ -40,6 +44,7 @@ def text(
     replace: Mapping[str, str] | None = None,
     frame: bool = False,
     truncate: bool = False,
+    score_special: bool = True,
     val_fraction: float = 0.1,
     val_limit: int = 5000,
 ) -> Data:
@@ -88,6 +93,12 @@ def text(
     else:
         length = length or DEFAULT_WINDOW
         made = window_splits(tokens, sizes, used, length, frame_ids(used, frame), val_fraction, val_limit)
+    bytes_per_token = {name: size / scored for name, (scored, size) in sizes.items() if size}
+    if not score_special and used and used.markers:
+        made = {name: Mapped(split, partial(_unscored, used.markers)) for name, split in made.items()}
+        held_out = bytes_per_token.keys() - ({"train"} if "val" in made else set())
+        bytes_per_token = {name: measure_bytes_per_token(made[name], range(len(made[name])), used) for name in held_out}
+    is_ragged = by_line and (prompt_field or any(part["shortest"] < length for part in parts.values()))
     return Data(
         made,
         shape=(length,),
@@ -95,8 +106,28 @@ def text(
         fingerprint=digest([parts, meta["tokenizer"]]),
         is_text=True,
         tokenizer=used,
-        bytes_per_token={name: size / scored for name, (scored, size) in sizes.items() if size},
+        bytes_per_token=bytes_per_token,
+        conditions=("prompt",) * bool(prompt_field) + ("length",) * bool(is_ragged),
+        lengths=_some_lengths(made["train"]) if is_ragged else (),
+        frame=frame_ids(used, frame) or (),
     )
+
+
+def _unscored(markers: tuple[int, ...], batch: Batch) -> Batch:
+    is_text = ~torch.isin(batch.x, torch.tensor(markers))
+    return dataclasses.replace(batch, scored=is_text if batch.scored is None else batch.scored & is_text)
+
+
+def _some_lengths(split: Split) -> tuple[int, ...]:
+    return tuple(len(row) for _, batch in batches(split, spread_over(split, 1000)) for row in batch.scored_values())
+
+
+def measure_bytes_per_token(split: Split, indices: Sequence[int], tokenizer: Tokenizer) -> float:
+    size = tokens = 0
+    for _, batch in batches(split, indices):
+        for row in batch.scored_values():
+            size, tokens = size + tokenizer.count_bytes(row.numpy()), tokens + len(row)
+    return size / max(tokens, 1)
 
 
 def language_reference() -> str:

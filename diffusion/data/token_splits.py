@@ -88,7 +88,7 @@ def line_splits(
     hashes: dict[str, Array] = {name: MappedArray(folder / f"{name}.hashes.bin", np.int64) for name in tokens}
     splits: dict[str, Split] = {name: Lines(tokens[name], indices[name], length) for name in tokens}
     warn_of_overlap(hashes)
-    if "val" not in splits:
+    if "val" not in splits and fraction != 0:
         rows = held_out_rows(hashes["train"], fraction, limit)
         splits |= split_at(splits["train"], rows)
         start, stop, prompt, size = indices["train"][rows].sum(0).tolist()
@@ -107,7 +107,7 @@ def window_splits(
 ) -> dict[str, Split]:
     """Validation is the end of the stream. Brings `sizes` up to date."""
     splits = {name: Windows(array, 0, len(array), length, frame) for name, array in tokens.items()}
-    if "val" not in splits:
+    if "val" not in splits and fraction != 0:
         stream, total, stride = tokens["train"], len(tokens["train"]), splits["train"].stride
         cut = total - validation_size(total, fraction, limit * stride)
         splits |= {"train": Windows(stream, 0, cut, length, frame), "val": Windows(stream, cut, total, length, frame)}

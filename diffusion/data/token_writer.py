@@ -107,7 +107,7 @@ class TokenWriter:
     def lines(
         self, name: str, stream: Iterable[Encoded], limit: int, truncate: bool, frame: tuple[int, int] | None
     ) -> Meta:
-        scored, size, largest, longest, lossless = 0, 0, 0, 0, True
+        scored, size, largest, shortest, longest, lossless = 0, 0, 0, limit, 0, True
         with (
             ArrayWriter(self.folder / f"{name}.tokens.bin", self.dtype) as tokens,
             ArrayWriter(self.folder / f"{name}.index.bin", np.int64) as index,
@@ -122,9 +122,10 @@ class TokenWriter:
                 hashes.write([content_hash(row)])
                 scored, size = scored + len(row) - prompt, size + (item.size or 0)
                 lossless = lossless and whole and item.size is not None
-                largest, longest = max(largest, int(row.max())), max(longest, len(row))
+                largest = max(largest, int(row.max()))
+                shortest, longest = min(shortest, len(row)), max(longest, len(row))
         summary = _summary(tokens, scored, size if lossless else None, largest)
-        return summary | {"longest": longest, "index_hash": index.hash.hexdigest()}
+        return summary | {"shortest": shortest, "longest": longest, "index_hash": index.hash.hexdigest()}
 
     def _row(
         self, item: Encoded, limit: int, truncate: bool, frame: tuple[int, int] | None

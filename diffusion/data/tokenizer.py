@@ -18,6 +18,7 @@ class Tokenizer(Protocol):
     vocab_size: int
     begin: int | None
     end: int | None  # separates packed documents; without one, a newline does
+    markers: tuple[int, ...]  # the special tokens that stand for no text
 
     def encode(self, texts: Sequence[str]) -> list[NDArray]: ...
 
@@ -39,6 +40,7 @@ class ByteTokenizer:
     vocab_size: int = 256
     begin: int | None = None
     end: int | None = None
+    markers: tuple[int, ...] = ()
 
     def encode(self, texts: Sequence[str]) -> list[NDArray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -60,6 +62,7 @@ def _code_points(text: str) -> NDArray:
 class CharTokenizer:
     begin: int | None = None
     end: int | None = None
+    markers: tuple[int, ...] = ()
 
     def __init__(self, alphabet: Iterable[str]) -> None:
         self.alphabet = "".join(sorted(set(alphabet)))
@@ -95,6 +98,8 @@ class HuggingFaceTokenizer:
         special = {token.content for token in self.inner.get_added_tokens_decoder().values() if token.special}
         self.begin: int | None = next((vocabulary[token] for token in _BEGIN_TOKENS if token in special), None)
         self.end: int | None = next((vocabulary[token] for token in _END_TOKENS if token in special), None)
+        unknown = {"[UNK]", "<unk>", getattr(self.inner.model, "unk_token", None)}
+        self.markers = tuple(sorted(vocabulary[token] for token in special - unknown))
 
     def encode(self, texts: Sequence[str]) -> list[NDArray]:
         encodings = self.inner.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -104,7 +109,8 @@ class HuggingFaceTokenizer:
         return self.inner.decode(ids.tolist(), skip_special_tokens=False)
 
     def count_bytes(self, ids: NDArray) -> int:
-        return len(self.inner.decode(ids.tolist(), skip_special_tokens=True).encode())
+        text = self.inner.decode(ids.tolist(), skip_special_tokens=True)
+        return len(text.encode()) - 2 * text.count("\ufffd")  # the piece of a character that is cut may be one byte
 
     def to_json(self) -> str:
         return self.inner.to_str()
@@ -120,9 +126,11 @@ def tokenizer_from_json(definition: str) -> Tokenizer:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """ "bytes", a tokenizer.json or its folder (a run's, too), or a name on the Hugging Face hub."""
+    """From "bytes", a tokenizer.json, its folder (a run's, too) or its content, or a name on the Hugging Face hub."""
     if name == "bytes":
         return ByteTokenizer()
+    if name.startswith('{"'):
+        return tokenizer_from_json(name)
     path = Path(name).expanduser()
     try:
         if path.exists() or path.suffix == ".json":

@@ -44,10 +44,11 @@ def standard_error(nats: Tensor, dims: Tensor) -> float:
 
 def held_out_metrics(columns: Tensor, split: str, data: Data) -> Metrics:
     """From one row of columns for each example."""
-    return mean_metrics(columns.sum(0), split, data) | {
-        f"{split}/bits_per_dim_se": standard_error(columns[:, :3].sum(1), columns[:, 4]) / math.log(2),
-        f"{split}/examples": len(columns),
-    }
+    metrics = mean_metrics(columns.sum(0), split, data)
+    if len(columns) > 1:
+        metrics[f"{split}/bits_per_dim_se"] = standard_error(columns[:, :3].sum(1), columns[:, 4]) / math.log(2)
+        metrics[f"{split}/l_simple_se"] = standard_error(columns[:, 3], columns[:, 4])
+    return metrics | {f"{split}/examples": len(columns)} | ({f"{split}/conditional": 1} if data.conditions else {})
 
 
 def metric_names(data: Data) -> list[str]:

@@ -31,6 +31,11 @@ def step_proposal(schedule: GaussianSchedule, weights: Tensor, uniform_share: fl
     return torch.cat([later.new_tensor([decoder_share]), (1 - decoder_share) * later])
 
 
+def draw_noising(proposal: Tensor, shape: torch.Size, draws: Draws) -> Noising:
+    index = invert_cdf(proposal.cumsum(0), draws.quantile)
+    return Noising(index, proposal[index], draws.normal(*shape[1:]))
+
+
 class StepSampler:
     """Turns draws into steps and noise."""
 
@@ -47,6 +52,4 @@ class StepSampler:
         return self.proposals[passes]
 
     def __call__(self, shape: torch.Size, draws: Draws) -> Noising:
-        proposal = self.proposal(draws.passes)
-        index = invert_cdf(proposal.cumsum(0), draws.quantile)
-        return Noising(index, proposal[index], draws.normal(*shape[1:]))
+        return draw_noising(self.proposal(draws.passes), shape, draws)

@@ -1,5 +1,6 @@
 """Noise schedules. Every table is float64 on the host, and entry t - 1 belongs to step t."""
 
+import copy
 import math
 import warnings
 from collections.abc import Sequence
@@ -19,16 +20,10 @@ class GaussianSchedule:
     """β_1..β_T in (0, 1), and the tables that follow from them."""
 
     def __init__(self, betas: Sequence[float] | Tensor) -> None:
-        self.beta = beta = as_table("betas", betas)
+        beta = as_table("betas", betas)
         if (index := first_true((beta <= 0) | (beta >= 1))) is not None:
             raise UserError(f"Every beta must lie strictly between 0 and 1, but betas[{index}] = {beta[index].item()}.")
-        self.steps = len(beta)
-        self.alpha = 1 - beta
-        log_alpha_bar = torch.log1p(-beta).cumsum(0)
-        self.alpha_bar = log_alpha_bar.exp()
-        self.one_minus_alpha_bar = -log_alpha_bar.expm1()  # exact also where ᾱ rounds to 1
-        self.beta_tilde = beta * F.pad(self.one_minus_alpha_bar[:-1], (1, 0)) / self.one_minus_alpha_bar
-
+        self._fill(beta, torch.log1p(-beta), torch.arange(1, len(beta) + 1, device="cpu").double() / len(beta))
         prior_bits = self.prior_kl(torch.ones(()), dims=1).item() / math.log(2)
         if prior_bits > LARGE_PRIOR_BITS:
             warnings.warn(
@@ -36,6 +31,32 @@ class GaussianSchedule:
                 f"bound, whatever the network learns. Use more steps or larger betas.",
                 stacklevel=2,
             )
+
+    def _fill(self, beta: Tensor, log_alpha: Tensor, t: Tensor) -> None:
+        self.steps, self.beta, self.alpha = len(beta), beta, log_alpha.exp()
+        self.t = t  # what the network is told
+        self.log_alpha_bar = log_alpha.cumsum(0)
+        self.alpha_bar = self.log_alpha_bar.exp()
+        self.one_minus_alpha_bar = -self.log_alpha_bar.expm1()  # exact also where ᾱ rounds to 1
+        self.beta_tilde = beta * F.pad(self.one_minus_alpha_bar[:-1], (1, 0)) / self.one_minus_alpha_bar
+        self.log_snr = self.log_alpha_bar - self.one_minus_alpha_bar.log()
+
+    def along(self, path: Tensor) -> "GaussianSchedule":
+        """Only the steps path + 1, with β' = 1 - ᾱ_t/ᾱ_s. The network is still told the original t."""
+        if len(path) == 0 or path[0] != 0 or path[-1] != self.steps - 1 or (path.diff() <= 0).any():
+            raise UserError(f"A path must rise from step 1 to step {self.steps}.")
+        shorter, log_alpha = copy.copy(self), F.pad(self.log_alpha_bar[path], (1, 0)).diff()
+        shorter._fill(-log_alpha.expm1(), log_alpha, self.t[path])
+        return shorter
+
+    def even_path(self, steps: int) -> Tensor:
+        self.require_path_of(steps)
+        return torch.linspace(0, self.steps - 1, steps, dtype=torch.float64).round().long()
+
+    def require_path_of(self, steps: int) -> None:
+        require_count("steps", steps, least=min(self.steps, 2))
+        if steps > self.steps:
+            raise UserError(f"steps must be at most the model's {self.steps}; got {steps}.")
 
     def prior_kl(self, squared_norm: Tensor, dims: int) -> Tensor:
         """KL(q(x_T | x_0) || N(0, I)) = ½ (ᾱ_T ||x_0||² - d ᾱ_T - d log(1 - ᾱ_T))."""

@@ -13,7 +13,7 @@ from diffusion.tensors import as_table, first_true
 
 def step_weights(schedule: GaussianSchedule, sigma2: Tensor) -> Tensor:
     """w_t = β_t² / (2 σ_t² α_t (1 - ᾱ_t)): what one unit of squared noise error costs, in nats."""
-    return schedule.beta**2 / (2 * sigma2 * schedule.alpha * schedule.one_minus_alpha_bar)
+    return variance_per_risk(schedule) / (2 * sigma2)
 
 
 def variance_mismatch(log_ratio: Tensor) -> Tensor:
@@ -24,6 +24,22 @@ def variance_mismatch(log_ratio: Tensor) -> Tensor:
 def step_constants(schedule: GaussianSchedule, sigma2: Tensor) -> Tensor:
     """C_t / d for t = 2..T."""
     return variance_mismatch(torch.log(sigma2[1:] / schedule.beta_tilde[1:]))
+
+
+def variance_per_risk(schedule: GaussianSchedule) -> Tensor:
+    """β_t² / (α_t (1 - ᾱ_t)): the squared error of μ_t for one unit of squared noise error."""
+    return schedule.beta**2 / (schedule.alpha * schedule.one_minus_alpha_bar)
+
+
+def best_variances(schedule: GaussianSchedule, risk: Tensor) -> Tensor:
+    """σ_t² = β̃_t + β_t² R_t / (d α_t (1 - ᾱ_t)) minimises step t's term. `risk` is R_t / d."""
+    return schedule.beta_tilde + variance_per_risk(schedule) * risk
+
+
+def variances_along(schedule: GaussianSchedule, sigma2: Tensor, path: Tensor) -> Tensor:
+    """Given variances on a shorter path: the best ones for the risks that `sigma2` would be the best for."""
+    risk = ((sigma2 - schedule.beta_tilde) / variance_per_risk(schedule)).clamp(min=0)
+    return best_variances(schedule.along(path), risk[path])
 
 
 def posterior_variances(schedule: GaussianSchedule) -> Tensor:
@@ -38,12 +54,21 @@ def learned_log_ratio(output: Tensor, log_range: Tensor) -> Tensor:
     return (output + 1) / 2 * log_range
 
 
-def fixed_variances(
+def base_variances(
     schedule: GaussianSchedule, variance: str | Sequence[float] | Tensor, decoder_variance: str | float | None
 ) -> Tensor:
-    """σ_1²..σ_T². Unless it is given, σ_1² is β_1, which suits every schedule."""
+    """σ_1²..σ_T². Unless it is given, σ_1² is β_1, which suits every schedule.
+
+    A learned variance is the posterior's times a ratio for each dimension, so one set of tables serves both kinds.
+    """
     if isinstance(variance, str):
         require_choice("variance", variance, ("posterior", "beta", "learned"))
+        if variance == "learned":
+            if decoder_variance is not None:
+                raise UserError(
+                    "With variance='learned' the network sets the decoder's too: leave decoder_variance unset."
+                )
+            return posterior_variances(schedule)
         sigma2 = torch.cat([schedule.beta[:1], (schedule.beta if variance == "beta" else schedule.beta_tilde)[1:]])
     else:
         sigma2 = as_table("variance", variance)

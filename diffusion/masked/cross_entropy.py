@@ -1,5 +1,7 @@
 """The cross-entropy at masked positions, with shapes that the host knows in advance."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,24 @@ def default_chunk_size(vocab_size: int, device: torch.device) -> int:
     return 512 if vocab_size <= 4096 else 128
 
 
+def logits_at(
+    denoiser: Denoiser,
+    z: Tensor,
+    t: Tensor,
+    positions: Tensor,
+    vocab_size: int,
+    chunk_size: int,
+    conditions: dict[str, Tensor],
+) -> Iterator[Tensor]:
+    """The logits at `positions`, which index the flattened (batch, L), a chunk at a time and in at least float32."""
+    if isinstance(denoiser, SparseDenoiser):
+        for hidden in denoiser.hidden_at(z, t, positions, **conditions).split(chunk_size):
+            yield _checked(denoiser.logits_from(hidden), (len(hidden), vocab_size))
+    else:
+        logits = _checked(denoiser(z, t, **conditions), (*z.shape, vocab_size))
+        yield from logits.flatten(0, 1)[positions].split(chunk_size)
+
+
 def masked_cross_entropy(
     denoiser: Denoiser,
     x: Tensor,
@@ -24,32 +44,25 @@ def masked_cross_entropy(
     vocab_size: int,
     chunk_size: int,
     conditions: dict[str, Tensor],
+    wanted: Tensor | None = None,
 ) -> Tensor:
-    """(batch, L): -log h_i(z)(x_i) where the host tensor `mask` is set, and 0 elsewhere."""
+    """(batch, L): -log h_i(z)(x_i) where the host tensor `mask`, or only its part `wanted`, is set; 0 elsewhere."""
     z = x.masked_fill(to_device(mask, x.device), vocab_size)
-    masked = mask.flatten().nonzero()[:, 0]
+    masked = (mask if wanted is None else wanted).flatten().nonzero()[:, 0]
     # Repeats of a masked position fill the last chunk, and are dropped below.
     filler = masked[:1].expand(-len(masked) % chunk_size) if len(masked) else masked.new_zeros(chunk_size)
     positions = to_device(torch.cat([masked, filler]), x.device)
 
-    if isinstance(denoiser, SparseDenoiser):
-        hidden = denoiser.hidden_at(z, t, positions, **conditions)
-        chunks = (denoiser.logits_from(chunk) for chunk in hidden.split(chunk_size))
-    else:
-        logits = denoiser(z, t, **conditions)
-        _require_shape(logits, (*x.shape, vocab_size))
-        chunks = (chunk for chunk in logits.flatten(0, 1)[positions].split(chunk_size))
-
-    losses = []
-    for logits, targets in zip(chunks, x.flatten()[positions].split(chunk_size), strict=True):
-        _require_shape(logits, (chunk_size, vocab_size))
-        losses.append(F.cross_entropy(at_least_float32(logits), targets, reduction="none"))
+    chunks = logits_at(denoiser, z, t, positions, vocab_size, chunk_size, conditions)
+    targets = x.flatten()[positions].split(chunk_size)
+    losses = [F.cross_entropy(*chunk, reduction="none") for chunk in zip(chunks, targets, strict=True)]
     at_masks = torch.cat(losses)[: len(masked)]
     return at_masks.new_zeros(x.numel()).scatter(0, positions[: len(masked)], at_masks).view(x.shape)
 
 
-def _require_shape(logits: Tensor, shape: tuple[int, ...]) -> None:
+def _checked(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
     if logits.shape != shape:
         raise UserError(
             f"The denoiser must return logits of shape {shape}, with no column for the mask; got {tuple(logits.shape)}."
         )
+    return at_least_float32(logits)

@@ -13,6 +13,7 @@ from diffusion.draws import Draws, invert_cdf
 from diffusion.masked.schedule import AnySchedule, ContinuousSchedule, MaskedSchedule
 
 MAX_SIMPLE_WEIGHT = 4.0
+_VARIANCE_FLOOR = 0.02  # what more masks do not average out, as a share of one token's variance
 _TABLE_CELLS = 2**22  # how much of the (count, step) table is in memory at once
 
 
@@ -27,10 +28,18 @@ class Masking:
     dims: Tensor
 
 
+def count_probability(counts: Tensor, lengths: Tensor, alpha: Tensor) -> Tensor:
+    """Binomial(k - 1; L - 1, 1 - α): the chance of k masks, given that one position has one. Arguments broadcast."""
+    others, clean = (counts - 1).double(), (lengths - counts).double()
+    log_choose = torch.lgamma(others + clean + 1) - torch.lgamma(others + 1) - torch.lgamma(clean + 1)
+    # At α = 0, the most negative float makes 0 · log α vanish where -inf would give NaN.
+    return torch.exp(log_choose + others * torch.log1p(-alpha) + clean * alpha.log().nan_to_num())
+
+
 def step_proposal(schedule: MaskedSchedule) -> Tensor:
     """The bound's weights, mixed with just enough of L_simple's to keep L_simple's reweighting bounded.
 
-    Linear and cosine schedules need none, so there the bound's estimate carries no weight at all.
+    Linear and cosine schedules need none.
     """
     elbo, simple = schedule.elbo_weights, schedule.simple_weights
     worst = (elbo / simple).min().item()
@@ -39,7 +48,7 @@ def step_proposal(schedule: MaskedSchedule) -> Tensor:
 
 
 class _StepDrawer:
-    """Draws k at a given quantile of its marginal, then j given k."""
+    """The marginal of k, and j given k."""
 
     def __init__(self, schedule: MaskedSchedule) -> None:
         self.schedule = schedule
@@ -47,27 +56,14 @@ class _StepDrawer:
         self.elbo_weight = schedule.elbo_weights / self.proposal
         self.simple_weight = schedule.simple_weights / self.proposal
         self.rows_at_once = max(1, _TABLE_CELLS // schedule.steps)
-        self.count_cdfs: dict[int, Tensor] = {}
 
     def joint(self, counts: Tensor, lengths: Tensor) -> Tensor:
-        """(rows, N): proposal_j · Binomial(k - 1; L - 1, 1 - α_j)."""
-        alpha = self.schedule.alpha[1:]
-        others, clean = (counts - 1).double()[:, None], (lengths - counts).double()[:, None]
-        log_choose = torch.lgamma(others + clean + 1) - torch.lgamma(others + 1) - torch.lgamma(clean + 1)
-        # At α_N = 0, the most negative float makes 0 · log α vanish where -inf would give NaN.
-        log_alpha = alpha.log().nan_to_num()
-        return self.proposal * torch.exp(log_choose + others * torch.log1p(-alpha) + clean * log_alpha)
+        """(rows, N): the chance of each step together with the row's count."""
+        return self.proposal * count_probability(counts[:, None], lengths[..., None], self.schedule.alpha[1:])
 
-    def counts(self, lengths: Tensor, quantile: Tensor) -> Tensor:
-        counts = torch.empty_like(lengths)
-        for length in lengths.unique().tolist():
-            if length not in self.count_cdfs:
-                parts = torch.arange(1, length + 1).split(self.rows_at_once)
-                marginal = torch.cat([self.joint(part, torch.tensor(length)).sum(1) for part in parts])
-                self.count_cdfs[length] = marginal.cumsum(0)
-            rows = lengths == length
-            counts[rows] = 1 + invert_cdf(self.count_cdfs[length], quantile[rows])
-        return counts
+    def marginal(self, length: int) -> Tensor:
+        parts = torch.arange(1, length + 1).split(self.rows_at_once)
+        return torch.cat([self.joint(part, torch.tensor(length)).sum(1) for part in parts])
 
     def step_indices(self, counts: Tensor, lengths: Tensor, uniform: Tensor) -> Tensor:
         """j - 1 for each row."""
@@ -81,10 +77,36 @@ class _StepDrawer:
 class MaskSampler:
     """Turns draws into masks and importance weights, for a finite or a continuous schedule."""
 
-    def __init__(self, schedule: AnySchedule) -> None:
+    def __init__(self, schedule: AnySchedule, favour_few: bool) -> None:
         self.source: _StepDrawer | ContinuousSchedule = (
             _StepDrawer(schedule) if isinstance(schedule, MaskedSchedule) else schedule
         )
+        self.favour_few = favour_few
+        self.tables: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+
+    def _table(self, length: int, favour_few: bool) -> tuple[Tensor, Tensor]:
+        """The CDF that k is drawn from, and the importance weight of each k.
+
+        A mean over k masks has a variance like 1/k, so the few rows with a small k hold most of a batch's noise.
+        Drawing k in proportion to its standard deviation spreads that noise over more rows, each of less weight.
+        """
+        if (length, favour_few) not in self.tables:
+            counts = torch.arange(1, length + 1, dtype=torch.float64)
+            marginal = self.source.marginal(length) if isinstance(self.source, _StepDrawer) else torch.ones_like(counts)
+            spread = (1 / counts + _VARIANCE_FLOOR).sqrt() if favour_few else torch.ones_like(counts)
+            weight = (marginal * spread).sum() / marginal.sum() / spread
+            self.tables[length, favour_few] = (marginal * spread).cumsum(0), weight
+        return self.tables[length, favour_few]
+
+    def _counts(self, lengths: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        counts, weights = torch.empty_like(lengths), torch.empty_like(draws.quantile)
+        for length in lengths.unique().tolist():
+            # The few strata of a held-out example would not even out the weights.
+            cdf, weight = self._table(length, self.favour_few and draws.passes == 1)
+            rows = lengths == length
+            index = invert_cdf(cdf, draws.quantile[rows])
+            counts[rows], weights[rows] = index + 1, weight[index]
+        return counts, weights
 
     def __call__(self, scored: Tensor, draws: Draws) -> Masking:
         """`scored` is (batch, L) bool: only those positions are masked."""
@@ -92,17 +114,31 @@ class MaskSampler:
         lengths = dims.clamp(min=1)  # a row with nothing to score gets a draw like any other, and no mask
         uniform = draws.uniform(1 + scored.shape[1])
         keys, order = uniform[:, 1:].masked_fill(~scored, 1.0).sort(1)
-        source = self.source
+        source, (counts, weight) = self.source, self._counts(lengths, draws)
         if isinstance(source, _StepDrawer):
-            counts = source.counts(lengths, draws.quantile)
             index = source.step_indices(counts, lengths, uniform[:, 0])
             t = (index + 1).double() / source.schedule.steps
             elbo_weight, simple_weight = source.elbo_weight[index], source.simple_weight[index]
         else:
             # In the limit k is uniform, and the mask rate given k is the k-th smallest of L uniform numbers.
-            counts = 1 + (draws.quantile * lengths).long()
             t = source.time(keys.gather(1, counts[:, None] - 1)[:, 0])
             elbo_weight, simple_weight = torch.ones_like(t), source.simple_over_elbo(t)
         lowest = torch.arange(scored.shape[1]) < counts[:, None]
         mask = torch.zeros_like(lowest).scatter(1, order, lowest) & scored
-        return Masking(mask, t, elbo_weight, simple_weight, dims)
+        return Masking(mask, t, weight * elbo_weight, weight * simple_weight, dims)
+
+
+@dataclass(frozen=True)
+class EvenStepSampler:
+    """Draws j uniformly, so that N stratified passes are the full sum over steps."""
+
+    schedule: MaskedSchedule
+
+    def __call__(self, scored: Tensor, draws: Draws) -> Masking:
+        schedule, steps = self.schedule, self.schedule.steps
+        index = (draws.quantile * steps).long()
+        choice, survival = draws.uniform(2, scored.shape[1]).unbind(1)
+        mask = survival >= schedule.alpha[index + 1, None]
+        mask.scatter_(1, choice.masked_fill(~scored, 1.0).argmin(1, keepdim=True), True)
+        weights = schedule.elbo_weights[index] * steps, schedule.simple_weights[index] * steps
+        return Masking(mask & scored, (index + 1).double() / steps, *weights, scored.sum(1))

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from diffusion.draws import invert_cdf
 from diffusion.errors import UserError
 from diffusion.tensors import as_table, first_true, time_grid
 
@@ -85,7 +87,17 @@ AnySchedule = MaskedSchedule | ContinuousSchedule
 
 
 def _in_steps(curve: ContinuousSchedule, steps: int | None) -> AnySchedule:
-    return curve if steps is None else MaskedSchedule(curve.alpha(time_grid(steps)))
+    return curve if steps is None else with_steps(curve, steps)
+
+
+def with_steps(schedule: AnySchedule, steps: int) -> MaskedSchedule:
+    """The same curve α(t) at t = j/steps. Between the steps of a finite schedule it is a straight line."""
+    t = time_grid(steps)
+    if not isinstance(schedule, MaskedSchedule):
+        return MaskedSchedule(schedule.alpha(t))
+    below = torch.arange(steps + 1) * schedule.steps // steps
+    beyond = (torch.arange(steps + 1) * schedule.steps % steps).double() / steps
+    return MaskedSchedule(torch.lerp(schedule.alpha[below], F.pad(schedule.alpha, (0, 1))[below + 1], beyond))
 
 
 def linear_schedule(steps: int | None = 1000) -> AnySchedule:
@@ -106,3 +118,13 @@ def polynomial_schedule(steps: int | None = 1000, power: float = 2.0) -> AnySche
     if steps is not None and curve.alpha(time_grid(steps))[1] == 1:
         raise UserError(f"With power={power} and {steps} steps, the first step rounds to nothing. Lower either one.")
     return _in_steps(curve, steps)
+
+
+NAMED_SCHEDULES = {"linear": linear_schedule, "cosine": cosine_schedule, "polynomial": polynomial_schedule}
+
+
+def reveal_times(schedule: AnySchedule, uniform: Tensor) -> Tensor:
+    """The t at which the forward chain masks a position and the reverse one reveals it: j/N w.p. α_{j-1} - α_j."""
+    if not isinstance(schedule, MaskedSchedule):
+        return schedule.time(uniform)
+    return (1 + invert_cdf(1 - schedule.alpha[1:], uniform)).double() / schedule.steps

@@ -8,7 +8,7 @@ import torch
 
 from diffusion import __version__
 from diffusion.errors import UserError
-from diffusion.training.storage import replacing
+from diffusion.storage import replacing, require_readable_version
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
@@ -33,9 +33,5 @@ def load_checkpoint(path: Path) -> Checkpoint:
             f"{path} is damaged, or is not a checkpoint of this package. Restore it from a copy; "
             f"a run's best.ckpt can stand in for its last.ckpt."
         ) from error
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            f"Upgrade elbo-diffusion."
-        )
+    require_readable_version(path, version, FORMAT_VERSION)
     return checkpoint

@@ -21,7 +21,7 @@ def describe(row: Metrics, split: str) -> str:
 
 
 class ProgressBar:
-    def __init__(self, step: int, max_steps: int) -> None:
+    def __init__(self, step: int, max_steps: int, conditions: tuple[str, ...]) -> None:
         self.is_drawn = sys.stderr.isatty()
         # The metrics come first, so that a narrow terminal cuts off the terms and not the bound.
         layout = "{n_fmt}/{total_fmt} {bar:8} {remaining}{postfix} | {rate_fmt}"
@@ -29,6 +29,8 @@ class ProgressBar:
             initial=step, total=max_steps, unit="step", bar_format=layout, dynamic_ncols=True, disable=not self.is_drawn
         )
         self.max_steps, self.last_line = max_steps, float("-inf")
+        if conditions:
+            self.say(conditional_note(conditions))
 
     def advance(self) -> None:
         self.bar.update()
@@ -50,7 +52,12 @@ class ProgressBar:
         self.bar.close()
 
 
-def final_table(metrics: Metrics, folder: Path) -> str:
+def conditional_note(conditions: tuple[str, ...]) -> str:
+    return f"The bound is conditional on each example's {' and '.join(conditions)}."
+
+
+def metric_table(metrics: Metrics) -> list[list[str]]:
+    """A header, then a row for each metric and a column for each split."""
     labels = {
         "bits_per_dim": "-ELBO (bits/dim)",
         "bits_per_dim_se": "  standard error",
@@ -64,10 +71,17 @@ def final_table(metrics: Metrics, folder: Path) -> str:
         "examples": "examples",
     }
     splits = [split for split in ("train", "val", "test") if f"{split}/nelbo" in metrics]
-    lines = ["", f"step {metrics['step']}".ljust(18) + "".join(f"{split:>12}" for split in splits)]
+    rows = [["", *splits]]
     for name, label in labels.items():
         values = [metrics.get(f"{split}/{name}") for split in splits]
-        cells = ["" if value is None else f"{value}" if name == "examples" else f"{value:.4f}" for value in values]
-        if any(cells):
-            lines.append((f"{label:<18}" + "".join(f"{cell:>12}" for cell in cells)).rstrip())
-    return "\n".join([*lines, f"Run folder: {folder}"])
+        cells = ["" if value is None else f"{value:.{0 if name == 'examples' else 4}f}" for value in values]
+        rows += [[label, *cells]] * any(cells)
+    return rows
+
+
+def final_table(metrics: Metrics, folder: Path, conditions: tuple[str, ...]) -> str:
+    rows = metric_table(metrics)
+    rows[0][0] = f"step {metrics['step']}"
+    lines = [(f"{label:<18}" + "".join(f"{cell:>12}" for cell in cells)).rstrip() for label, *cells in rows]
+    lines += [conditional_note(conditions)] if conditions else []
+    return "\n".join(["", *lines, f"Run folder: {folder}"])

@@ -20,6 +20,8 @@ FREE_KEYS = (
     "trainer.log_every",
     "trainer.val_every",
     "trainer.checkpoint_every",
+    "trainer.samples",
+    "trainer.sample_steps",
     "model.activation_checkpointing",
     "data.path",
     "data.val_path",

@@ -7,19 +7,16 @@ from pathlib import Path
 
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics
-from diffusion.training.storage import write_errors_explained, write_text
+from diffusion.storage import read_csv, write_errors_explained, write_text
 
 
 class CsvLog:
     def __init__(self, path: Path, columns: list[str], keep_until: int) -> None:
         """Drops the rows after step `keep_until`, which the run is about to write again."""
         self.path = path
-        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
-        rows = list(csv.DictReader(io.StringIO(text)))
-        if rows and not text.endswith("\n") and None in rows[-1].values():
-            rows.pop()  # cut short by a kill
+        rows = read_csv(path)
         try:
-            kept = [row for row in rows if any(row.values()) and int(row["step"]) <= keep_until]
+            kept = [row for row in rows if int(row["step"]) <= keep_until]
         except (KeyError, ValueError) as error:
             raise UserError(
                 f"{path} has been edited and has lost its step column. Restore it, or move it away."

@@ -1,7 +1,6 @@
 """A run's folder: its files, and the lock that keeps a second run out."""
 
 import json
-import math
 import os
 import shlex
 import sys
@@ -16,11 +15,12 @@ from filelock import FileLock, Timeout
 
 from diffusion.errors import UserError, first_line
 from diffusion.evaluation.metrics import Metrics
-from diffusion.training.storage import write_errors_explained, write_text
+from diffusion.storage import write_errors_explained, write_json, write_text
 from diffusion.training.trust import foreign_targets
 
 Config = dict[str, Any]  # resolved, in plain types
 SECTIONS = ("data", "schedule", "loss", "model", "optimizer", "trainer", "logger")
+TOP_KEYS = ("seed", "conditional", "pretrained")
 
 
 class RunFolder:
@@ -31,6 +31,11 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.tokenizer = self.path / "tokenizer.json"
         self.identity = self.path / "run_id.txt"
+        self.facts = self.path / "facts.json"  # what reports need, so that they open no checkpoint
+        self.risk_curve = self.path / "risk_curve.csv"
+        self.samples = self.path / "samples"
+        self.report = self.path / "report.html"
+        self.failure = self.path / "failure.json"  # of a sweep's job
         self.last = self.path / "checkpoints" / "last.ckpt"
         self.best = self.path / "checkpoints" / "best.ckpt"
 
@@ -53,6 +58,9 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in (self.config, self.metrics, self.summary, self.last, self.best))
+
+    def is_sweep(self) -> bool:
+        return (self.path / "multirun.yaml").exists()
 
     def read_config(self) -> Config:
         """As plain YAML: nothing in it is interpolated or imported."""
@@ -81,8 +89,7 @@ class RunFolder:
             return None
 
     def write_summary(self, metrics: Metrics) -> None:
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
-        write_text(self.summary, json.dumps(finite, indent=2) + "\n")
+        write_json(self.summary, metrics)
 
     def resume_command(self, config: Config) -> str:
         script = sys.argv[0]

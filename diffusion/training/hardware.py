@@ -1,5 +1,9 @@
 """Choosing the device and the precision from what the machine has."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from diffusion.errors import UserError
@@ -32,3 +36,22 @@ def enable_fast_kernels(accelerator: str) -> None:
     if accelerator == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Without TF32, which cuDNN uses by default and which keeps 10 bits of each number."""
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.allow_tf32 = before[1]
+
+
+def inference_batch_size(shape: tuple[int, ...], loss: object, device: torch.device) -> int:
+    """Large enough to keep the device busy, and small enough for a network that returns all its logits at once."""
+    values, logits = (2**15, 2**25) if device.type == "cpu" else (2**19, 2**29)
+    return min(max(min(values, logits // getattr(loss, "vocab_size", 1)) // math.prod(shape), 1), 1024)

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,10 +16,13 @@ from diffusion.data.dataset import Data
 from diffusion.data.stream import TrainingStream
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import COLUMNS, Metrics, held_out_metrics, metric_names
+from diffusion.evaluation.profile import StepProfile
 from diffusion.evaluation.score import score_examples
+from diffusion.storage import read_json, write_csv, write_json
 from diffusion.training.checkpoint import save_checkpoint
 from diffusion.training.folder import Config, RunFolder
 from diffusion.training.learner import Learner
+from diffusion.training.previews import write_preview
 from diffusion.training.progress import Progress
 from diffusion.training.settings import TrainerSettings
 from diffusion.training.signals import Stopped, StopRequest, ignore_stop_signals
@@ -42,7 +46,8 @@ class Loop:
     step: int  # how many are done
     progress: Progress
     on_step: Callable[[], None]
-    on_row: Callable[[Metrics], None]  # called on rank 0 only
+    on_row: Callable[[Metrics, Path | None], None]  # with the step's samples, if any; called on rank 0 only
+    held_out: str  # the validation data's fingerprint
     on_device: list[Tensor] = field(default_factory=list)  # the records of steps that nobody has waited for yet
     stop: StopRequest = field(default_factory=StopRequest)
     started: float = field(default_factory=time.monotonic)
@@ -57,6 +62,8 @@ class Loop:
             settings.accumulation,
             world.rank,
             world.ranks,
+            settings.label_dropout,
+            unknown_label=len(self.data.classes),
         )
         loader = DataLoader(
             stream,
@@ -100,7 +107,7 @@ class Loop:
         # A stop does not wait for a validation: the resumed run does it first.
         self.progress.is_logged = not (logs and signal_number)
         if logs and not signal_number:
-            self.world.on_first(lambda: self.on_row(row))
+            self.world.on_first(lambda: self.on_row(row, self._preview() if validates else None))
 
         # While steps are being skipped the run may be failing, so only a stop or the end replaces the checkpoint.
         must_save = is_last or bool(signal_number)
@@ -142,6 +149,7 @@ class Loop:
         mine = range(len(split) * world.rank // world.ranks, len(split) * (world.rank + 1) // world.ranks)
         batch_size = math.ceil(settings.batch_size / (settings.accumulation * world.ranks))
         learner, columns = self.learner, [torch.empty(0, len(COLUMNS), dtype=torch.float64)]
+        profile = StepProfile(learner.module.loss.step_table())
         for scored in score_examples(
             learner.module.loss,
             learner.average.model,
@@ -150,12 +158,23 @@ class Loop:
             learner.device,
             passes=settings.val_passes,
             batch_size=batch_size,
+            on_pass=profile.add,
         ):
             columns.append(scored)
             if self.stop.signal_number:
                 break
         everyone = torch.cat(world.gather(torch.cat(columns)))
-        return held_out_metrics(everyone, name, self.data) if len(everyone) == len(split) else {}
+        if len(everyone) < len(split):
+            return {}
+        profile.sums = torch.stack(world.gather(profile.sums)).sum(0)
+        if name == "val" and profile.sums.isfinite().all():
+            world.on_first(lambda: write_csv(self.folder.risk_curve, profile.curve_rows()))
+        return held_out_metrics(everyone, name, self.data)
+
+    def _preview(self) -> Path | None:
+        learner = self.learner
+        model = learner.average.model, learner.module.loss
+        return write_preview(self.folder.samples, self.step, *model, self.data, self.settings, learner.device)
 
     def _save(self, bound: float | None, must_save: bool) -> None:
         progress = self.progress
@@ -169,8 +188,9 @@ class Loop:
             progress.best = bound
         now = time.monotonic()
         progress.seconds, self.started = progress.seconds + now - self.started, now
-        content = {"step": self.step, "config": self.config, "data": self.data.description()}
+        content = {"step": self.step, "config": self.config, "data": self.data.description(), "held_out": self.held_out}
         content |= {"progress": asdict(progress), **self.learner.state_dict()}
         # last.ckpt second: a kill between the two only makes the resumed run write best.ckpt again.
         for path in [self.folder.best] * is_best + [self.folder.last]:
             save_checkpoint(path, content)
+        write_json(self.folder.facts, read_json(self.folder.facts, "a run's facts") | {"seconds": progress.seconds})

@@ -1,43 +1,27 @@
 """One rank's whole run: open the folder, restore what is in it, train, and write the summary."""
 
-import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
-from diffusion.data.dataset import Data
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics
 from diffusion.training.checkpoint import Checkpoint, load_checkpoint
-from diffusion.training.console import ProgressBar, final_table
+from diffusion.training.console import final_table
 from diffusion.training.continuation import require_continuable, require_same_config
-from diffusion.training.csv_log import CsvLog
-from diffusion.training.folder import Config, RunFolder
+from diffusion.training.experiment import Experiment
+from diffusion.training.folder import RunFolder
 from diffusion.training.hardware import enable_fast_kernels, pick_accelerator
 from diffusion.training.learner import Learner
-from diffusion.training.loop import Loop, logged_columns
-from diffusion.training.module import DiffusionModule
+from diffusion.training.loop import Loop
+from diffusion.training.outputs import Outputs
 from diffusion.training.progress import Progress
-from diffusion.training.settings import TrainerSettings
-from diffusion.training.storage import write_text
-from diffusion.training.wandb_logger import WandbLogger
 from diffusion.training.world import Place, World
 
 
-@dataclass(frozen=True)
-class Experiment:
-    module: DiffusionModule
-    data: Data
-    settings: TrainerSettings
-    logger: WandbLogger | None
-    seed: int
-    config: Config  # stored with the run, and compared when it goes on
-
-
-def train(experiment: Experiment, place: Place, run_dir: Path) -> Metrics:
+def train(experiment: Experiment, place: Place, run_dir: Path, on_finish: Callable[[RunFolder], object]) -> Metrics:
     settings = experiment.settings
     if settings.batch_size < settings.accumulation * place.ranks:
         raise UserError(
@@ -58,8 +42,8 @@ def train(experiment: Experiment, place: Place, run_dir: Path) -> Metrics:
         summary = world.on_first(folder.read_summary)
         if summary is None or not summary.get("step") == step == settings.max_steps:
             progress.is_logged &= step < settings.max_steps  # the last row has more in it than others
-            outputs = _Outputs()
-            world.on_first(lambda: outputs.open(stack, experiment, learner, folder, step, progress))
+            outputs = Outputs()
+            held_out = world.on_first(lambda: outputs.open(stack, experiment, learner, folder, step, progress))
             loop = Loop(
                 learner,
                 experiment.data,
@@ -71,6 +55,7 @@ def train(experiment: Experiment, place: Place, run_dir: Path) -> Metrics:
                 progress,
                 outputs.advance,
                 outputs.log,
+                held_out,
             )
             try:
                 summary = loop.run()
@@ -80,8 +65,9 @@ def train(experiment: Experiment, place: Place, run_dir: Path) -> Metrics:
                     "or set model.activation_checkpointing=true."
                 ) from error
             world.on_first(lambda: folder.write_summary(summary))
+            world.on_first(lambda: on_finish(folder))
     if world.rank == 0:
-        print(final_table(summary, folder.path), flush=True)
+        print(final_table(summary, folder.path, experiment.data.conditions), flush=True)
     return summary
 
 
@@ -98,50 +84,3 @@ def _restore(experiment: Experiment, learner: Learner, folder: RunFolder, world:
     require_continuable(folder, checkpoint, experiment.config, experiment.data.fingerprint)
     learner.load_state_dict(checkpoint)
     return checkpoint["step"], Progress(**checkpoint["progress"])
-
-
-class _Outputs:
-    """Where rank 0 sends its rows. On other ranks it is never opened, and does nothing."""
-
-    def __init__(self) -> None:
-        self.bar: ProgressBar | None = None
-        self.sinks: list[Callable[[Metrics], None]] = []
-
-    def open(
-        self,
-        stack: ExitStack,
-        experiment: Experiment,
-        learner: Learner,
-        folder: RunFolder,
-        step: int,
-        progress: Progress,
-    ) -> None:
-        data, settings = experiment.data, experiment.settings
-        folder.write_config(experiment.config | {"run_dir": str(folder.path)})
-        if data.tokenizer is not None:
-            write_text(folder.tokenizer, data.tokenizer.to_json())
-        if experiment.logger is not None:
-            self.sinks.append(
-                stack.enter_context(experiment.logger.open(folder.path, folder.run_id(), experiment.config))
-            )
-        folder.summary.unlink(missing_ok=True)  # it marks a finished run
-        self.sinks.insert(0, CsvLog(folder.metrics, logged_columns(data), step - (not progress.is_logged)).log)
-
-        parameters = sum(parameter.numel() for parameter in learner.module.denoiser.parameters())
-        sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
-        print(
-            f"{f'Resuming at step {step}' if step else 'Training'}: {parameters:,} parameters on "
-            f"{learner.fabric.world_size} × {learner.device.type} in {'bfloat16' if learner.bfloat16 else 'float32'}; "
-            f"examples of shape {data.shape}: {sizes}.",
-            file=sys.stderr,
-        )
-        self.bar = stack.enter_context(closing(ProgressBar(step, settings.max_steps)))
-        self.sinks.append(self.bar.log)
-
-    def advance(self) -> None:
-        if self.bar is not None:
-            self.bar.advance()
-
-    def log(self, row: Metrics) -> None:
-        for sink in self.sinks:
-            sink(row)

@@ -2,9 +2,12 @@
 
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-_PUBLIC_MODULES = ("masked", "gaussian", "data", "training", "models.masked", "models.gaussian")
+from diffusion.errors import UserError
+
+_PUBLIC_MODULES = ("masked", "gaussian", "data", "training", "models.masked", "models.gaussian", "models.pretrained")
 
 
 def _is_ours(target: object) -> bool:
@@ -25,3 +28,12 @@ def _targets(node: Any) -> Iterator[object]:
 
 def foreign_targets(config: dict[str, Any]) -> list[str]:
     return sorted({str(target) for target in _targets(config) if not _is_ours(target)})
+
+
+def require_trusted(source: Path, config: dict[str, Any], allow_code: bool) -> None:
+    foreign = foreign_targets(config)
+    if foreign and not allow_code:
+        raise UserError(
+            f"{source} names code from outside this package: {', '.join(foreign)}. "
+            f"Importing it would run it. If you trust it, add allow_code=true."
+        )

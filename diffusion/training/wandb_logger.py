@@ -1,5 +1,6 @@
 """Logging to Weights & Biases: offline unless asked, and never with a prompt."""
 
+import html
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,9 @@ class WandbLogger:
     tags: tuple[str, ...] = ()
 
     @contextmanager
-    def open(self, folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[Metrics], None]]:
+    def open(
+        self, folder: Path, run_id: str, config: dict[str, Any]
+    ) -> Iterator[Callable[[Metrics, Path | None], None]]:
         """A function that logs one row. The run is finished on leaving, so each job of a sweep has its own."""
         is_online = self.mode == "online"
         if not is_online:
@@ -48,9 +51,18 @@ class WandbLogger:
             raise UserError(
                 f"wandb did not start: {first_line(error)}. Use logger.mode=offline or logger=csv."
             ) from error
+
+        def log(row: Metrics, samples: Path | None) -> None:
+            media: dict[str, Any] = {}
+            if samples is not None and samples.suffix == ".png":
+                media["samples"] = wandb.Image(str(samples))
+            elif samples is not None:
+                media["samples"] = wandb.Html(f"<pre>{html.escape(samples.read_text(encoding='utf-8'))}</pre>")
+            run.log(row | media, step=int(row["step"]), commit=True)
+
         exit_code = 1
         try:
-            yield lambda row: run.log(row, step=int(row["step"]), commit=True)
+            yield log
             exit_code = 0
         finally:
             run.finish(exit_code)

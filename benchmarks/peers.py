@@ -1,0 +1,104 @@
+"""The baselines, written as the users of transformers and diffusers write them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from diffusers import DDPMScheduler, UNet2DModel
+from torch import Tensor, nn
+from transformers import ModernBertConfig, ModernBertForMaskedLM, get_cosine_schedule_with_warmup
+
+from diffusion.gaussian import GaussianLoss, GaussianSchedule
+from diffusion.masked import MaskedLoss, linear_schedule
+from diffusion.terms import DiffusionLoss
+
+
+class MaskedPeer(nn.Module):
+    """ModernBERT with full logits, evenly spaced t and 1/t weights."""
+
+    def __init__(self, vocab_size: int, width: int, depth: int, heads: int) -> None:
+        super().__init__()
+        no_special_tokens = {f"{name}_token_id": None for name in ("pad", "bos", "eos", "cls", "sep")}
+        config = ModernBertConfig(
+            vocab_size=vocab_size + 1,
+            hidden_size=width,
+            intermediate_size=width * 8 // 3 // 8 * 8,  # its gated MLP then has the parameters of a plain one
+            num_hidden_layers=depth,
+            num_attention_heads=heads,
+            **no_special_tokens,
+        )
+        self.network, self.vocab_size = ModernBertForMaskedLM(config), vocab_size
+
+    def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None) -> Tensor:
+        return self.network(z, attention_mask=None if padding is None else ~padding).logits[..., : self.vocab_size]
+
+    def objective(self, x: Tensor) -> Tensor:
+        t = ((torch.rand((), device=x.device) + torch.arange(len(x), device=x.device) / len(x)) % 1).clamp(min=1e-3)
+        mask = torch.rand(x.shape, device=x.device) < t[:, None]
+        logits = self(x.long().masked_fill(mask, self.vocab_size), t)
+        nats = F.cross_entropy(logits.flatten(0, 1), x.long().flatten(), reduction="none").view_as(x)
+        return (nats * mask / t[:, None]).mean()
+
+    def scoring_losses(self) -> list[DiffusionLoss]:
+        return [MaskedLoss(linear_schedule(), self.vocab_size)]
+
+
+class GaussianPeer(nn.Module):
+    """UNet2DModel under DDPMScheduler, on L_simple or on the importance-sampled ELBO."""
+
+    def __init__(self, shape: tuple[int, ...], widths: tuple[int, ...], blocks: int, on_elbo: bool) -> None:
+        super().__init__()
+        self.network = UNet2DModel(
+            sample_size=shape[1],
+            in_channels=shape[0],
+            out_channels=shape[0],
+            block_out_channels=widths,
+            layers_per_block=blocks,
+            down_block_types=("DownBlock2D",) * len(widths),
+            up_block_types=("UpBlock2D",) * len(widths),
+            norm_num_groups=min(widths[0] // 4, 32),
+            attention_head_dim=64 if widths[-1] % 64 == 0 else None,
+        )
+        self.scheduler, self.on_elbo = DDPMScheduler(clip_sample=False), on_elbo
+        self.schedule = GaussianSchedule(self.scheduler.betas)
+        self.elbo = GaussianLoss(self.schedule, "beta", 256, decoder_variance="posterior")
+
+    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+        return self.network(z, (t * 1000).round() - 1).sample
+
+    def objective(self, x: Tensor) -> Tensor:
+        x = x.float() / 127.5 - 1
+        if self.on_elbo:
+            return self.elbo(self, x).objective
+        steps, noise = torch.randint(1000, (len(x),), device=x.device), torch.randn_like(x)
+        return F.mse_loss(self.network(self.scheduler.add_noise(x, noise, steps), steps).sample, noise)
+
+    def scoring_losses(self) -> list[DiffusionLoss]:
+        """The peer gets the best of the usual conventions."""
+        return [
+            GaussianLoss(self.schedule, variance, 256, decoder_variance="posterior", clip=clip)
+            for variance, clip in (("beta", False), ("beta", True), ("posterior", True))
+        ]
+
+
+@dataclass
+class PeerTraining:
+    """AdamW with warm-up, clipping and a cosine decay that ends with the run."""
+
+    peer: MaskedPeer | GaussianPeer
+    learning_rate: float
+    steps: int
+    bfloat16: bool = False
+
+    def __post_init__(self) -> None:
+        self.optimizer = torch.optim.AdamW(self.peer.parameters(), self.learning_rate, fused=True)
+        self.decay = get_cosine_schedule_with_warmup(self.optimizer, self.steps // 20, self.steps)
+
+    def step(self, x: Tensor) -> None:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16):
+            objective = self.peer.objective(x)
+        objective.backward()
+        nn.utils.clip_grad_norm_(self.peer.parameters(), 1.0)
+        self.optimizer.step()
+        self.decay.step()
+        self.optimizer.zero_grad()

@@ -1,0 +1,112 @@
+"""diffusion-eval run=RUN | pretrained=NAME [data.path=PATH] [out=DIR] [key=value ...]
+
+The bound on held-out data, with its terms and its error. docs/likelihood.md says how to report it.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import diffusion
+from diffusion.cli.options import (
+    CHAIN_KEYS,
+    LOADING_KEYS,
+    Options,
+    chain_changes,
+    data_options,
+    open_model,
+    output_folder,
+    run_command,
+    typed,
+)
+from diffusion.errors import UserError
+
+if TYPE_CHECKING:
+    from diffusion.trained.model import Model
+    from diffusion.trained.score import Score
+
+KEYS = {
+    **LOADING_KEYS,
+    "out": "a new folder for the results",
+    "data.path": "the data to score, if not the run's own; the other data.* keys work too",
+    "split": "train, val or test; by default the last that the data has",
+    "limit": "at most so many examples, evenly spaced",
+    "passes": "forward passes an example (default 10), or all for the full sum over steps",
+    "target_error": "or else the error from the draws to aim for, in bits/dim",
+    "seed": "of the draws (default 0)",
+    "batch_size": "changes memory and speed, and not the result",
+    "against": "another run, or an evaluation's folder, for a paired difference",
+    **CHAIN_KEYS,
+    "fit": "true fits the best variances, or the best chain of `steps` steps, and scores with it",
+    "fit.path": "the data to fit on, if not another split of the scored data",
+    "fit.split": "the split to fit on",
+    "fit.limit": "examples to fit on (default 256)",
+    "fit.passes": "passes for each of them (default 20)",
+    "schedules": "masked: true also gives the bound of every named schedule at many step counts",
+    "exact": "masked: true also gives -log p(x) and the KL gap, up to 12 tokens",
+    "paths": "masked: also an importance-weighted bound over so many paths",
+}
+
+
+def _fitted(model: "Model", options: Options, changes: dict[str, Any], common: dict[str, Any]) -> "Model":
+    for name in changes.keys() - {"steps", "clip"}:
+        raise UserError(f"fit=true sets the whole chain, so it cannot be combined with {name}. Leave one out.")
+    given = typed(options, **{"fit.split": str, "fit.limit": int, "fit.passes": int})
+    fitting = {key.removeprefix("fit."): value for key, value in given.items()}
+    data = data_options(options) | ({"path": options["fit.path"]} if "fit.path" in options else {})
+    if "fit.path" not in options and model.examples(data, None, 1).split_name == "all":
+        if "pretrained" in options:
+            raise UserError("A fit needs other data than is scored. Give it with fit.path=PATH.")
+        data = {}  # the run's own
+    model = model.using(clip=changes.get("clip"))
+    return model.using(fitted=model.fit(data, steps=changes.get("steps"), **fitting, **common))
+
+
+def _other_score(options: Options, model: "Model", scoring: dict[str, Any]) -> "Score":
+    """Read or made first, so that a mismatch is found before the longer work."""
+    from diffusion.trained.score import is_saved_score, read_score, require_same_examples
+
+    def hashes(one: "Model") -> list[str]:
+        return one.examples(scoring["data"], scoring.get("split"), scoring.get("limit")).hashes
+
+    other = Path(options["against"]).expanduser()
+    if is_saved_score(other):
+        score = read_score(other)
+        require_same_examples(hashes(model), score.hashes)
+        return score
+    loaded = diffusion.load(other, **typed(options, checkpoint=str, weights=str, allow_code=bool, device=str))
+    require_same_examples(hashes(model), hashes(loaded))
+    return loaded.score(**scoring)
+
+
+def evaluate(options: Options) -> None:
+    folder, changes = output_folder(options, "eval"), chain_changes(options)
+    common = typed(options, seed=int, batch_size=int)
+    scoring = typed(options, split=str, limit=int, passes=int | Literal["all"], target_error=float)
+    scoring |= {"data": data_options(options), **common}
+    extras = typed(options, exact=bool, paths=int, schedules=bool)
+    fits = typed(options, fit=bool).get("fit", any(key.startswith("fit.") for key in options))
+    if "passes" in scoring and "target_error" in scoring:
+        raise UserError("Give passes or target_error, not both.")
+
+    model = open_model(options)
+    model.require_scorable(scoring.get("passes", 1), scoring.get("target_error"), **extras)
+    other = _other_score(options, model, scoring) if "against" in options else None
+    model = _fitted(model, options, changes, common) if fits else model.using(**changes)
+    score = model.score(**scoring, **extras)
+    if other is not None:
+        against = {"against": str(Path(options["against"]).expanduser().absolute())}
+        score = replace(score, metrics=score.metrics | score.difference(other), settings=score.settings | against)
+
+    from diffusion.report.score_view import score_table, write_score_picture
+
+    print(score_table(score), flush=True)
+    score.save(folder)
+    if model.fitted is not None:
+        model.fitted.save(folder / "fit.json")
+    write_score_picture(folder / "risk_curve.png", score)
+    print(f"Results: {folder}")
+
+
+def main() -> None:
+    run_command(__doc__, KEYS, evaluate)

@@ -1,0 +1,18 @@
+"""diffusion-export run=RUN [out=DIR]
+
+The EMA weights as safetensors, with the config and the tokenizer.
+"""
+
+from diffusion.cli.options import LOADING_KEYS, Options, open_model, output_folder, run_command
+
+KEYS = {**LOADING_KEYS, "out": "a new folder for the export"}
+
+
+def export(options: Options) -> None:
+    folder = output_folder(options, "export")
+    open_model(options | {"device": "cpu"}).export(folder)
+    print(f"Export: {folder}")
+
+
+def main() -> None:
+    run_command(__doc__, KEYS, export)

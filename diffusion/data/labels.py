@@ -1,0 +1,39 @@
+"""Whether a model sees the data's classes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusion.data.dataset import Batch, Data, Mapped, Split
+from diffusion.errors import UserError
+
+
+def _relabelled(ids: Tensor | None, batch: Batch) -> Batch:
+    return replace(batch, labels=None if ids is None else ids[batch.labels])
+
+
+def _with_ids(data: Data, ids: Tensor | None) -> dict[str, Split]:
+    return {name: Mapped(split, partial(_relabelled, ids)) for name, split in data.splits.items()}
+
+
+def unconditional(data: Data) -> Data:
+    return replace(data, splits=_with_ids(data, None), classes=())
+
+
+def conditional(data: Data, classes: Sequence[str]) -> Data:
+    """With labels that count in `classes`, which are the model's."""
+    for name, split in data.splits.items():
+        if not data.classes or split.batch(np.arange(1)).labels is None:
+            raise UserError(
+                f"A class-conditional model needs a class for every example, and the {name} data has none. "
+                f"Put images in one sub-folder a class, or save labels beside the arrays."
+            )
+    for name in sorted(set(data.classes) - set(classes)):
+        raise UserError(f"The data has the class '{name}', and the model knows only: {', '.join(classes):.300}.")
+    places = {name: place for place, name in enumerate(classes)}
+    splits = _with_ids(data, torch.tensor([places[name] for name in data.classes]))
+    return replace(data, splits=splits, classes=tuple(classes), conditions=("class", *data.conditions))

@@ -1,0 +1,124 @@
+"""The bound on a set of examples, with its error split into the data's part and the draws'."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from diffusion.data.dataset import Data, Split
+from diffusion.denoiser import Denoiser
+from diffusion.draws import derive_seed
+from diffusion.errors import UserError
+from diffusion.evaluation.metrics import Metrics, held_out_metrics
+from diffusion.evaluation.profile import StepProfile
+from diffusion.evaluation.score import score_examples
+from diffusion.progress import progress_bar
+from diffusion.terms import DiffusionLoss, LossTerms
+
+MAX_PASSES = 10_000
+_PILOT_EXAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A network, and the examples that it is to be run on."""
+
+    denoiser: Denoiser
+    split: Split
+    indices: Sequence[int]
+    device: torch.device
+    batch_size: int
+    seed: int
+
+    def replicates(
+        self, loss: DiffusionLoss, count: int, passes: int, label: str, on_pass: Callable[[LossTerms], None]
+    ) -> Tensor:
+        """(count, examples, columns): independent estimates, each from `passes` stratified passes."""
+        with self.bar(label, count * passes) as bar:
+
+            def observe(terms: LossTerms) -> None:
+                if not terms.nelbo.isfinite().all():
+                    raise UserError("The bound is not finite: the network gives NaN or rules out some of the data.")
+                on_pass(terms)
+                bar.update(len(terms.dims))
+
+            score = partial(score_examples, loss, self.denoiser, self.split, self.indices, self.device, passes=passes)
+            scored = [
+                score(batch_size=self.batch_size, seed=self.seed, replicate=n, on_pass=observe) for n in range(count)
+            ]
+            return torch.stack([torch.cat(list(columns)) for columns in scored])
+
+    def bar(self, label: str, passes: int, unit: str = "pass") -> tqdm:
+        return progress_bar(label, len(self.indices) * passes, unit)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    replicates: Tensor  # (one or two, examples, columns)
+    passes: int  # of all replicates together
+    profile: StepProfile
+
+    @property
+    def columns(self) -> Tensor:
+        return self.replicates.mean(0)
+
+    @property
+    def draw_errors(self) -> Tensor | None:
+        """Each example's standard error in nats: the mean of two replicates errs as half their difference does."""
+        nats = self.replicates[..., :3].sum(2)
+        return (nats[0] - nats[1]).abs() / 2 if len(nats) == 2 else None
+
+    @property
+    def draws_error(self) -> float | None:
+        """In bits/dim: how much the figure moves with the seed."""
+        errors = self.draw_errors
+        return None if errors is None else (errors.norm() / self.columns[:, 4].sum()).item() / math.log(2)
+
+    def metrics(self, data: Data) -> Metrics:
+        """Under test/, where `data` must have its bytes per token."""
+        metrics = held_out_metrics(self.columns, "test", data)
+        if (draws := self.draws_error) is not None:
+            metrics["test/bits_per_dim_se_draws"] = draws
+            if (total := metrics.get("test/bits_per_dim_se")) is not None:
+                metrics["test/bits_per_dim_se_data"] = math.sqrt(max(total**2 - draws**2, 0))
+        return metrics
+
+
+def estimate(scorer: Scorer, loss: DiffusionLoss, passes: int, label: str = "Scoring") -> Estimate:
+    """Two replicates share the budget, unless it is one pass."""
+    count = min(passes, 2)
+    return _estimate(scorer, loss, count, passes // count, label)
+
+
+def full_sum(scorer: Scorer, loss: DiffusionLoss, dims: int) -> Estimate:
+    """Every step once. That is one replicate, so its error is not split."""
+    even, passes = loss.over_every_step(dims)
+    return _estimate(scorer, even, 1, passes, "Scoring every step")
+
+
+def _estimate(scorer: Scorer, loss: DiffusionLoss, count: int, passes: int, label: str) -> Estimate:
+    profile = StepProfile(loss.step_table())
+    return Estimate(scorer.replicates(loss, count, passes, label, profile.add), count * passes, profile)
+
+
+def passes_for(scorer: Scorer, loss: DiffusionLoss, target: float) -> int:
+    """A budget whose error from the draws is about `target` bits/dim.
+
+    Pilot runs choose it, on draws of their own: stopping when the reported draws look good would bias the bound.
+    """
+    total = len(scorer.indices)
+    some = [scorer.indices[n * total // _PILOT_EXAMPLES] for n in range(_PILOT_EXAMPLES)]
+    pilot, passes = replace(scorer, indices=sorted(set(some)), seed=derive_seed(scorer.seed, "pilot")), 4
+    while True:
+        error = estimate(pilot, loss, passes, f"Trying {passes} passes").draws_error or 0.0
+        excess = error * math.sqrt(len(pilot.indices) / total) / (0.8 * target)  # a margin for the pilot's own noise
+        if excess <= 1:
+            return passes
+        # The error falls with the square root of the budget, and thanks to the strata at best with its power 1.5.
+        if passes == MAX_PASSES or passes * excess ** (2 / 3) > MAX_PASSES:
+            raise UserError(f"target_error={target} would take over {MAX_PASSES:,} passes an example. Raise it.")
+        passes = min(2 * math.ceil(passes * min(max(excess**2, 1.25), 4) / 2), MAX_PASSES)

@@ -1,0 +1,67 @@
+"""The risk curve, and where the bits go, from the passes that scored the examples."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from diffusion.smoothing import smoothed_means
+from diffusion.terms import LossTerms, StepTable
+
+Row = dict[str, float | str]
+_RANGES = 20
+
+
+class StepProfile:
+    """Sums for each step. Those of several ranks add up."""
+
+    def __init__(self, table: StepTable) -> None:
+        self.table = table
+        self.sums = torch.zeros(4, len(table.t), dtype=torch.float64)  # passes, dims, risk · dims, nats
+
+    def add(self, terms: LossTerms) -> None:
+        index = torch.searchsorted(self.table.t, terms.drawn.t).clamp(max=len(self.table.t) - 1)
+        dims, risk, steps = torch.stack([terms.dims.double(), terms.drawn.risk.double(), terms.steps.double()]).cpu()
+        drawn_nats = steps - dims * self.table.constant.sum()
+        self.sums.index_add_(1, index, torch.stack([(dims > 0).double(), dims, risk * dims, drawn_nats]))
+
+    def risk(self) -> Tensor:
+        """Per dimension at every step, smoothed over the noise level."""
+        passes, dims, risk, _ = self.sums
+        return smoothed_means(self.table.noise_level, risk / dims, passes)
+
+    def bits(self) -> Tensor:
+        """Per dimension at every step. One entry is noisy, but they add up to the reported step term."""
+        return (self.sums[3] / self.sums[1].sum() + self.table.constant) / math.log(2)
+
+    def curve_rows(self) -> list[Row]:
+        table = self.table
+        columns = {
+            "t": table.t,
+            table.noise_name: table.noise_level,
+            "risk": self.risk(),
+            "elbo_weight": table.elbo_weight,
+            "l_simple_weight": table.simple_weight,
+            "passes": self.sums[0].long(),
+        }
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [{"step": step, **dict(zip(columns, row, strict=True))} for step, row in enumerate(rows, 1)]
+
+    def rows_by_step(self) -> list[Row]:
+        return self._ranges("step", torch.arange(1, len(self.table.t) + 1))
+
+    def rows_by_noise_level(self) -> list[Row]:
+        return self._ranges(self.table.noise_name, self.table.noise_level)
+
+    def _ranges(self, name: str, key: Tensor) -> list[Row]:
+        """Equal ranges of `key`, each with the first and last value in it."""
+        share = ((key - key[0]) / (key[-1] - key[0])).nan_to_num()
+        group, bits = (share * _RANGES).long().clamp(max=_RANGES - 1), self.bits()
+        return [
+            {
+                f"first_{name}": key[inside][0].item(),
+                f"last_{name}": key[inside][-1].item(),
+                "bits_per_dim": bits[inside].sum().item(),
+            }
+            for inside in (group == number for number in group.unique())
+        ]

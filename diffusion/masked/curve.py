@@ -1,0 +1,82 @@
+"""One curve, every schedule: r_k, the mean cross-entropy of a masked token when there are exactly k masks.
+
+If the denoiser ignores t, nelbo = L Σ_j (α_{j-1} - α_j) Σ_k Binomial(k - 1; L - 1, 1 - α_j) r_k.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from diffusion.errors import UserError, require_count
+from diffusion.masked.masking import count_probability
+from diffusion.masked.schedule import NAMED_SCHEDULES, AnySchedule, MaskedSchedule, with_steps
+from diffusion.shortest_path import shortest_path
+from diffusion.smoothing import smoothed_means
+from diffusion.tensors import time_grid
+
+MAX_FITTED_STEPS = 1000
+_GRID = 512
+
+
+class CountCurve:
+    """From passes whose k is uniform on 1..L. `counts` and `risks` are (examples, passes), `lengths` (examples,).
+
+    An example's r_k is a smooth curve over k/L that all share, plus its own residuals, weighted by importance. The
+    shared part covers the k that it did not draw, and the residuals undo any bias of smoothing.
+    """
+
+    def __init__(self, lengths: Tensor, counts: Tensor, risks: Tensor) -> None:
+        self.lengths, self.counts = lengths, counts
+        self.resolution = int(lengths.max())
+        place, weights = self._place(counts, lengths[:, None]).flatten(), lengths[:, None].expand_as(counts).flatten()
+        weights = weights / weights.double().mean()
+        seen = torch.bincount(place, weights, self.resolution)
+        means = torch.bincount(place, weights * risks.flatten(), self.resolution) / seen
+        self.shared = smoothed_means(time_grid(self.resolution)[1:], means, seen)
+        self.residuals = (risks - self.shared[place].view_as(risks)) * lengths[:, None] / counts.shape[1]
+
+    def _place(self, counts: Tensor, lengths: Tensor | int) -> Tensor:
+        return (counts * self.resolution - 1) // lengths
+
+    def _by_length(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each L, its examples, and the shared curve at k = 1..L."""
+        for length in self.lengths.unique().tolist():
+            yield length, self.lengths == length, self.shared[self._place(torch.arange(1, length + 1), length)]
+
+    def nelbo(self, schedule: AnySchedule) -> Tensor:
+        """Nats for each example."""
+        nats = torch.zeros(len(self.lengths), dtype=torch.float64)
+        for length, rows, shared in self._by_length():
+            if isinstance(schedule, MaskedSchedule):
+                chance = _count_table(length, schedule.alpha[1:]) @ schedule.elbo_weights
+            else:
+                chance = torch.full((length,), 1 / length, dtype=torch.float64)
+            nats[rows] = length * (chance @ shared + (chance[self.counts[rows] - 1] * self.residuals[rows]).sum(1))
+        return nats
+
+    def risk_at(self, alpha: Tensor) -> Tensor:
+        """R: the nats of a masked token at a step with each of these α."""
+        total = torch.zeros_like(alpha)
+        for length, rows, shared in self._by_length():
+            own = torch.bincount(self.counts[rows].flatten() - 1, self.residuals[rows].flatten(), length)
+            total += length * (rows.sum() * shared + own) @ _count_table(length, alpha)
+        return total / self.lengths.sum()
+
+    def best_schedule(self, steps: int) -> MaskedSchedule:
+        """A shortest path over a grid of α. The named schedules lie on it, so none of them is better."""
+        require_fitted_steps(steps)
+        named = [with_steps(schedule(None), steps).alpha for schedule in NAMED_SCHEDULES.values()]
+        alpha = torch.cat([time_grid(_GRID), *named]).round(decimals=14).unique().flip(0)
+        risk = torch.cat([alpha.new_zeros(1), self.risk_at(alpha[1:])])
+        return MaskedSchedule(alpha[shortest_path((alpha[:, None] - alpha) * risk, steps)])
+
+
+def _count_table(length: int, alpha: Tensor) -> Tensor:
+    return count_probability(torch.arange(1, length + 1)[:, None], torch.tensor(length), alpha)
+
+
+def require_fitted_steps(steps: int) -> None:
+    require_count("steps", steps)
+    if steps > MAX_FITTED_STEPS:
+        raise UserError(f"A fitted schedule has at most {MAX_FITTED_STEPS:,} steps; got steps={steps:,}.")

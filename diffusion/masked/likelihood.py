@@ -1,0 +1,134 @@
+"""log p(x) itself: exactly for short sequences, and by a bound tighter than the ELBO for long ones."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from diffusion.denoiser import Denoiser
+from diffusion.errors import UserError
+from diffusion.masked.cross_entropy import default_chunk_size, masked_cross_entropy
+from diffusion.masked.schedule import AnySchedule, MaskedSchedule, reveal_times
+from diffusion.tensors import to_device
+
+MAX_EXACT_LENGTH = 12
+MAX_EXACT_PASSES = 2**18  # for one example
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One example, whose `free` positions are scored, and the network that scores it."""
+
+    denoiser: Denoiser
+    x: Tensor  # (L,)
+    free: Tensor  # their indices, on the host
+    vocab_size: int
+    conditions: dict[str, Tensor]  # each with one row
+    batch_size: int
+
+    def cross_entropy(self, masked: Tensor, t: Tensor, wanted: Tensor) -> Tensor:
+        """-log h_i(z)(x_i) for many maskings. The flags and the result are (maskings, free), on the host."""
+        device, parts = self.x.device, []
+        for rows in torch.arange(len(masked)).split(self.batch_size):
+            flags = torch.zeros(2, len(rows), len(self.x), dtype=torch.bool)
+            flags[:, :, self.free] = torch.stack([masked[rows], wanted[rows]])
+            conditions = {name: value.expand(len(rows), *value.shape[1:]) for name, value in self.conditions.items()}
+            nats = masked_cross_entropy(
+                self.denoiser,
+                self.x.expand(len(rows), -1),
+                to_device(t[rows], device, torch.float32),
+                flags[0],
+                self.vocab_size,
+                min(default_chunk_size(self.vocab_size, device), max(int(flags[1].sum()), 1)),
+                conditions,
+                flags[1],
+            )
+            parts.append(nats.cpu().double()[:, self.free])
+        return torch.cat(parts)
+
+
+def require_exact_is_feasible(length: int, schedule: AnySchedule, time_free: bool) -> None:
+    if length > MAX_EXACT_LENGTH:
+        raise UserError(
+            f"The exact likelihood sums over all 2^L maskings, and takes at most {MAX_EXACT_LENGTH} scored tokens; "
+            f"an example has {length}. Use paths=16 for a bound tighter than the ELBO, or a smaller data.length."
+        )
+    most = MAX_EXACT_PASSES >> length
+    if not time_free and not (isinstance(schedule, MaskedSchedule) and schedule.steps <= most):
+        raise UserError(
+            f"This denoiser depends on t, so the exact likelihood needs 2^{length} passes at every step. "
+            f"Use steps={min(most, 64)} (at most {most:,}), or paths=16."
+        )
+
+
+@functools.lru_cache(maxsize=MAX_EXACT_LENGTH)
+def _transitions(length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """All 3^L pairs of a masked set and what stays masked of it, as bit patterns, and how many are revealed."""
+    before = after = revealed = torch.zeros(1, dtype=torch.long)
+    for bit in (1 << position for position in range(length)):
+        before = torch.cat([before, before + bit, before + bit])  # clean, stays masked, is revealed
+        after = torch.cat([after, after + bit, after])
+        revealed = torch.cat([revealed, revealed, revealed + 1])
+    return before, after, revealed
+
+
+def _transition_chances(nats: Tensor, before: Tensor) -> Tensor:
+    """Π h_i(z)(x_i) over the revealed positions, for each transition."""
+    total = torch.zeros(len(before), dtype=torch.float64)
+    for position in range(nats.shape[1]):
+        revealing = total.view(-1, 3, 3**position)[:, 2]
+        revealing += nats[before.view(-1, 3, 3**position)[:, 2], position]
+    return torch.exp(-total)
+
+
+def exact_likelihood(sequence: Sequence, schedule: AnySchedule, time_free: bool) -> tuple[float, float]:
+    """-log p(x) and the negative ELBO in nats, with no sampling: a path to x visits only the 2^L maskings of x."""
+    length = len(sequence.free)
+    require_exact_is_feasible(length, schedule, time_free)
+    if length == 0:
+        return 0.0, 0.0
+    masked = (torch.arange(2**length)[:, None] >> torch.arange(length)) % 2 == 1
+    counts = masked.sum(1)
+    before, after, revealed = _transitions(length)
+
+    def predictions(times: list[float]) -> Iterator[tuple[Tensor, Tensor]]:
+        for number, t in enumerate(times):
+            if number == 0 or not time_free:
+                nats = sequence.cross_entropy(masked, torch.full((len(masked),), t), masked)
+                known = nats.sum(1), _transition_chances(nats, before)
+            yield known
+
+    reached = torch.zeros(2**length, dtype=torch.float64)  # of each masked set, over all ways to it
+    reached[-1], nelbo = 1.0, 0.0
+    if isinstance(schedule, MaskedSchedule):
+        # A position revealed at step j contributes d_N ··· d_{j+1} c_j = α_{j-1} - α_j.
+        steps = range(schedule.steps, 0, -1)
+        for j, (summed, chances) in zip(steps, predictions([j / schedule.steps for j in steps]), strict=True):
+            alpha, weight = schedule.alpha[j], schedule.alpha[j - 1] - schedule.alpha[j]
+            flow = reached[before] * chances * (weight ** torch.arange(length + 1))[revealed]
+            reached = torch.bincount(after, flow, len(reached))
+            nelbo += float(weight * ((1 - alpha) ** (counts - 1) * alpha ** (length - counts) * summed)[1:].sum())
+    else:
+        # In the limit, tokens are revealed one at a time, in a uniform order.
+        for left, (summed, chances) in zip(range(length, 0, -1), predictions([1.0] * length), strict=True):
+            reached = torch.bincount(after, reached[before] * chances * (revealed == 1) / left, len(reached))
+            nelbo += float(summed[counts == left].mean()) / left
+    return -reached[0].log().item(), nelbo
+
+
+def path_nats(sequence: Sequence, schedule: AnySchedule, uniform: Tensor) -> float:
+    """log q(path | x) - log p(path) for the forward path that `uniform`, of shape (free,), picks.
+
+    Its mean is the negative ELBO. It takes one pass for each step that reveals something.
+    """
+    times = reveal_times(schedule, uniform)
+    t = times.unique()
+    return float(sequence.cross_entropy(times <= t[:, None], t, times == t[:, None]).sum()) if len(t) else 0.0
+
+
+def importance_weighted(nats: Tensor) -> Tensor:
+    """-log of the mean of p(path)/q(path | x) over the last axis (Burda et al., 2016): still a bound on -log p(x)."""
+    return math.log(nats.shape[-1]) - torch.logsumexp(-nats, dim=-1)

@@ -1,0 +1,1 @@
+"""From a request for samples to text, pictures and arrays."""

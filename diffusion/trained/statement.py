@@ -1,0 +1,95 @@
+"""What stands beside a score: the settings that repeat it, each example's row, and the caveats."""
+
+import math
+from typing import Any
+
+import torch
+
+from diffusion import __version__
+from diffusion.data.cache import digest
+from diffusion.data.identity import content_fingerprint
+from diffusion.errors import UserError
+from diffusion.evaluation.estimate import Estimate
+from diffusion.evaluation.gap import Columns
+from diffusion.gaussian.loss import GaussianLoss
+from diffusion.masked.loss import MaskedLoss
+from diffusion.trained.fit import Fit
+from diffusion.trained.held_out import HeldOut
+from diffusion.trained.score import Table
+from diffusion.trained.stored import Stored
+from diffusion.training.console import conditional_note
+
+
+def model_settings(stored: Stored, loss: MaskedLoss | GaussianLoss, changes: dict[str, Any]) -> dict[str, Any]:
+    settings = {"package_version": __version__, "torch_version": str(torch.__version__), "precision": "float32"}
+    settings |= {key: value for key, value in stored.origin.items() if key != "selected_on"}
+    schedule = {key: value for key, value in stored.config["schedule"].items() if key != "betas" or len(value) <= 20}
+    steps = getattr(loss.schedule, "steps", "continuous")
+    described = {"family": stored.config["family"], "schedule": schedule, "steps": steps, "changes": changes}
+    if isinstance(loss, GaussianLoss):
+        described |= {
+            "beta_range": loss.schedule.beta[[0, -1]].tolist(),
+            "prediction": loss.prediction,
+            "variance": loss.variance_name,
+            "decoder": "density" if loss.levels is None else f"{loss.levels} bins",
+            "decoder_variance": "learned" if loss.learns_variance else loss.sigma2[0].item(),
+            "clip": loss.clip,
+        }
+    return settings | described
+
+
+def data_settings(stored: Stored, chosen: HeldOut) -> dict[str, Any]:
+    data = chosen.data
+    settings = {
+        "data": {key: value for key, value in chosen.options.items() if value is not None},
+        "data_fingerprint": content_fingerprint(data, "test", chosen.indices),
+        "split": chosen.split_name,
+        "shape": list(data.shape),
+        "levels": data.levels,
+        "conditional_on": " and ".join(data.conditions),
+    }
+    if data.is_text:
+        settings["length"] = data.shape[0]
+    if data.tokenizer is not None:
+        settings["tokenizer"] = stored.config["data"].get("tokenizer") or "bytes"
+        settings["tokenizer_hash"] = digest(data.tokenizer.to_json())
+    return settings
+
+
+def example_rows(chosen: HeldOut, estimate: Estimate, further: Columns) -> Table:
+    """Nats for each example, in the data's own units."""
+    prior, steps, decoder, simple, dims = estimate.columns.T
+    decoder = decoder + dims * chosen.data.log_scale
+    nelbo, errors = prior + steps + decoder, estimate.draw_errors
+    columns = {"dims": dims.long(), "bits_per_dim": nelbo / dims / math.log(2), "nelbo": nelbo}
+    columns |= {"prior": prior, "steps": steps, "decoder": decoder, "l_simple": simple / dims}
+    columns |= ({} if errors is None else {"nelbo_se_draws": errors}) | further
+    rows = zip(chosen.indices, chosen.hashes, *(column.tolist() for column in columns.values()), strict=True)
+    return [dict(zip(["example", "hash", *columns], row, strict=True)) for row in rows]
+
+
+def fit_overlap_notes(fit: Fit | None, hashes: list[str]) -> list[str]:
+    """A few shared examples are the data's own copies. Many mean that it is the same data."""
+    fitted = set(fit.examples if fit else ())
+    shared = fitted.intersection(hashes)
+    if len(shared) > min(len(fitted), len(set(hashes))) / 2:
+        raise UserError(
+            f"The fit was made on {len(shared):,} of the examples that are to be scored, which would flatter the "
+            f"bound. Fit on other data, with fit.path= or fit.split=."
+        )
+    return [f"{len(shared):,} of the scored examples were also fitted on."] * bool(shared)
+
+
+def caveats(stored: Stored, chosen: HeldOut) -> list[str]:
+    data, notes = chosen.data, []
+    if chosen.is_training_data:
+        notes.append("The model was trained on these examples, so this is not a held-out figure.")
+    if (selected_on := stored.origin.get("selected_on")) and selected_on == content_fingerprint(data, "test"):
+        notes.append("This split also selected the weights (best.ckpt), which flatters the figure.")
+    if data.conditions:
+        notes.append(conditional_note(data.conditions))
+    if data.tokenizer is not None and not data.bytes_per_token:
+        notes.append("There is no bits/byte, since the tokens do not give the text back exactly.")
+    if data.levels is None:
+        notes.append("The figure is of a density in the data's own units, and is not comparable with true bits.")
+    return notes

@@ -1,0 +1,93 @@
+"""Other libraries' networks as denoisers. Each is built from its architecture alone, so a run never needs the hub."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["DiffusersUNet", "MaskedLanguageModel"]
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ValueError(f"This model needs the package '{name}'. Install the '{name}' extra.") from error
+
+
+class DiffusersUNet(nn.Module):
+    """A UNet2DModel that was trained on `steps` steps, which diffusers counts from 0."""
+
+    def __init__(
+        self, shape: Sequence[int], architecture: dict[str, Any], steps: int, activation_checkpointing: bool = False
+    ) -> None:
+        super().__init__()
+        if tuple(shape) != (expected := self.shape_of(architecture)):
+            raise ValueError(
+                f"The network takes images of shape {expected} (channels, height, width), but the data has "
+                f"{tuple(shape)}. Convert the data; data.size resizes image files."
+            )
+        self.network, self.steps = _library("diffusers").UNet2DModel.from_config(architecture), steps
+        if activation_checkpointing:
+            self.network.enable_gradient_checkpointing()
+
+    @staticmethod
+    def shape_of(architecture: dict[str, Any]) -> tuple[int, ...]:
+        size = architecture["sample_size"]
+        return architecture["in_channels"], *((size, size) if isinstance(size, int) else size)
+
+    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+        return self.network(z, (t * self.steps).round().long() - 1).sample
+
+
+class MaskedLanguageModel(nn.Module):
+    """A transformers model with a masked-language head.
+
+    The tokens that frame its inputs, such as [CLS] and [SEP], are added here, so they are never masked or scored.
+    `never` lists the special tokens, the mask among them, that it may not predict.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        vocab_size: int,
+        architecture: dict[str, Any],
+        mask: int,
+        prefix: Sequence[int],
+        suffix: Sequence[int],
+        never: Sequence[int],
+        longest: int,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        self.vocab_size, self.mask, self.prefix, self.suffix = vocab_size, mask, list(prefix), list(suffix)
+        self.longest = longest
+        self._require_fits(shape[0])
+        library = _library("transformers")
+        config = library.AutoConfig.for_model(**architecture)
+        self.network = library.AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
+        if activation_checkpointing:
+            self.network.gradient_checkpointing_enable()
+        self.ruled_out: Tensor
+        self.register_buffer("ruled_out", torch.isin(torch.arange(vocab_size), torch.tensor(never)), persistent=False)
+
+    def _require_fits(self, length: int) -> None:
+        if length > self.longest:
+            raise ValueError(f"The network takes at most {self.longest:,} tokens; got {length:,}. Lower data.length.")
+
+    def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None) -> Tensor:
+        before, length = len(self.prefix), z.shape[1]
+        self._require_fits(length)
+        ids = F.pad(z.masked_fill(z == self.vocab_size, self.mask), (before, len(self.suffix)))
+        place = torch.arange(ids.shape[1], device=z.device)
+        end = before + (length if padding is None else (~padding).sum(1, keepdim=True))
+        for offset, token in enumerate(self.prefix):
+            ids = ids.masked_fill(place == offset, token)
+        for offset, token in enumerate(self.suffix):
+            ids = ids.masked_fill(place == end + offset, token)
+        visible = None if padding is None else (place < end + len(self.suffix)).long()
+        logits = self.network(input_ids=ids, attention_mask=visible).logits
+        return logits[:, before : before + length, : self.vocab_size].masked_fill(self.ruled_out, -torch.inf)
