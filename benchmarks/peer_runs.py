@@ -10,7 +10,7 @@ from peers import GaussianPeer, MaskedPeer, PeerTraining
 from diffusion.data.dataset import Data, spread_over
 from diffusion.data.stream import TrainingStream
 from diffusion.evaluation.estimate import Scorer, estimate
-from diffusion.progress import progress_bar
+from diffusion.support.progress import progress_bar
 from diffusion.terms import DiffusionLoss
 from diffusion.training.hardware import uses_bfloat16
 

@@ -63,14 +63,17 @@ class Transformer(nn.Module):
         area = math.prod(self.patch.values())
         self.features = _LevelFeatures(channels, levels if level_features else None)
         self.embedding = nn.Linear(self.features.out_channels * area, width)
-        self.head = zeroed(nn.Linear(width, channels * area * (1 + learn_variance)))
+        self.heads = nn.ModuleList([zeroed(nn.Linear(width, channels * area))])
+        if learn_variance:  # after a norm: it is an exponent, and must not grow with the input
+            self.heads.append(nn.Sequential(nn.LayerNorm(width), zeroed(nn.Linear(width, channels * area))))
 
     def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         _, height, breadth = self.shape
         image = self.features(z.reshape(-1, *self.shape))
         image = F.pad(image, (0, -breadth % self.patch["q"], 0, -height % self.patch["p"]))
         patches = rearrange(image, "b c (h p) (w q) -> b (h w) (c p q)", **self.patch)
-        patches = in_float32(self.head, self.backbone(in_float32(self.embedding, patches), t, labels))
+        hidden = self.backbone(in_float32(self.embedding, patches), t, labels)
+        patches = torch.cat([in_float32(head, hidden) for head in self.heads], dim=-1)
         image = rearrange(patches, "b (h w) (c p q) -> b c (h p) (w q)", h=self.grid[0], **self.patch)
         return image[:, :, :height, :breadth].reshape(len(z), -1, *z.shape[2:])
 

@@ -24,3 +24,11 @@ def private_caches(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory, private_caches):
+    """Tiny finished runs by name, each trained when it is first asked for. Tests must leave them as they are."""
+    from tests.tiny_runs import TinyRuns
+
+    return TinyRuns(tmp_path_factory.mktemp("runs"))

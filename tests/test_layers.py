@@ -13,7 +13,9 @@ LIGHT = {"torch", "einops", *sys.stdlib_module_names}
 
 def imports(folder):
     for path in (ROOT / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
@@ -34,7 +36,7 @@ def test_the_mathematics_needs_only_torch_and_einops(folder, allowed):
     assert outside <= allowed
 
 
-@pytest.mark.parametrize("folder", ["data", "evaluation", "training"])
+@pytest.mark.parametrize("folder", ["data", "evaluation", "sampling", "training", "report"])
 def test_config_objects_stop_at_the_commands(folder):
     assert not [
         name for name in imports(f"diffusion/{folder}") if name.startswith(("hydra", "omegaconf", "diffusion.cli"))

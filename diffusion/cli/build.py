@@ -1,11 +1,13 @@
 """From a resolved config to an experiment."""
 
+import json
 from functools import partial
 
 import torch
 
 from diffusion.data.dataset import Data
 from diffusion.errors import UserError, did_you_mean, require_count
+from diffusion.support.storage import read_json
 from diffusion.trained.assembly import build_data, build_model
 from diffusion.trained.pretrained import load_weights
 from diffusion.trained.targets import build, call, checked
@@ -28,7 +30,8 @@ def build_settings(config: Config) -> TrainerSettings:
 
 
 def build_training_data(config: Config) -> Data:
-    data = build_data(config)
+    stored = RunFolder(config["run_dir"]).tokenizer
+    data = build_data(config, json.dumps(read_json(stored, "a tokenizer")) if stored.exists() else None)
     if "val" not in data.splits:
         raise UserError("Training needs validation data. Set data.val_fraction above 0, or give data.val_path.")
     for name in data.splits.keys() - {"train"}:

@@ -18,7 +18,7 @@ from diffusion.cli.starting_point import with_pretrained
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics
 from diffusion.report.pages import write_run_report
-from diffusion.storage import write_json
+from diffusion.support.storage import write_json
 from diffusion.training.continuation import require_same_config
 from diffusion.training.folder import Config, RunFolder
 from diffusion.training.hardware import pick_accelerator, pick_device_count

@@ -100,7 +100,7 @@ def chain_changes(options: Options) -> dict[str, Any]:
 
 def output_folder(options: Options, stem: str) -> Path:
     """Checked before any long work. By default the next free one beside the model, or under runs/."""
-    from diffusion.storage import require_new_folder
+    from diffusion.support.storage import require_new_folder
 
     if "out" in options:
         folder = Path(options["out"]).expanduser()

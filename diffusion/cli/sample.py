@@ -49,7 +49,7 @@ _PRINTED_SAMPLES = 4
 def sample(options: Options) -> None:
     from diffusion.sampling.files import as_one_text, write_samples
     from diffusion.sampling.quality import Judge
-    from diffusion.storage import write_json
+    from diffusion.support.storage import write_json
     from diffusion.trained.model import sample_request
 
     folder, changes = output_folder(options, "samples"), chain_changes(options)

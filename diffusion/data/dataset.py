@@ -109,6 +109,7 @@ class Data:
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Data":
         """With no splits."""
-        fields = description | {name: tuple(value) for name, value in description.items() if isinstance(value, list)}
+        fields: dict[str, Any] = {key: tuple(one) if isinstance(one, list) else one for key, one in description.items()}
         fields |= {name: np.array(fields[name]) for name in ("mean", "scale") if fields[name] is not None}
-        return cls({}, **fields | {"tokenizer": fields["tokenizer"] and tokenizer_from_json(fields["tokenizer"])})
+        fields["tokenizer"] = fields["tokenizer"] and tokenizer_from_json(fields["tokenizer"])
+        return cls({}, **fields)

@@ -17,7 +17,7 @@ from diffusion.data.holdout import content_hash
 from diffusion.data.hub import Table, parquet_table
 from diffusion.data.pictures import Picture, is_picture, read_picture, survey
 from diffusion.errors import UserError
-from diffusion.progress import progress_bar
+from diffusion.support.progress import progress_bar
 
 MAX_EXAMPLE_VALUES = 3 * 1024 * 1024
 Sources = Mapping[str, list[DataFile] | Table]

@@ -11,7 +11,7 @@ from diffusion.data.text_readers import Advance, Piece, TextReader, TextSource
 from diffusion.data.token_writer import Encoded, TokenWriter, encode_pieces, read_token_ids, token_dtype
 from diffusion.data.tokenizer import CharTokenizer, Tokenizer, tokenizer_from_json
 from diffusion.errors import UserError
-from diffusion.progress import progress_bar
+from diffusion.support.progress import progress_bar
 
 Sources = Mapping[str, list[TextSource]]
 

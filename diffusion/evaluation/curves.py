@@ -20,7 +20,7 @@ from diffusion.masked.schedule import NAMED_SCHEDULES, AnySchedule, linear_sched
 from diffusion.tensors import to_device
 from diffusion.terms import Drawn
 
-TABLE_STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1000)
+TABLE_STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _DECODER_VALUES = 2**20  # plenty for one number
 
 

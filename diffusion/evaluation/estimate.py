@@ -16,7 +16,7 @@ from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics, held_out_metrics
 from diffusion.evaluation.profile import StepProfile
 from diffusion.evaluation.score import score_examples
-from diffusion.progress import progress_bar
+from diffusion.support.progress import progress_bar
 from diffusion.terms import DiffusionLoss, LossTerms
 
 MAX_PASSES = 10_000

@@ -47,8 +47,8 @@ class StepSampler:
 
     def proposal(self, passes: int) -> Tensor:
         if passes not in self.proposals:
-            # Of an example's strata, exactly the first is the decoder: it gets a pass of its own.
-            self.proposals[passes] = step_proposal(self.schedule, self.weights, 0.25, 1 / passes)
+            # The decoder gets whole strata of an example, so it has passes of its own.
+            self.proposals[passes] = step_proposal(self.schedule, self.weights, 0.25, max(passes // 6, 1) / passes)
         return self.proposals[passes]
 
     def __call__(self, shape: torch.Size, draws: Draws) -> Noising:

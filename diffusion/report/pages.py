@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from diffusion.report import figures
 from diffusion.report.comparison import Comparison, duration
 from diffusion.report.records import read_numbers, read_record
-from diffusion.storage import write_text
+from diffusion.support.storage import write_text
 from diffusion.training.console import conditional_note, metric_table
 from diffusion.training.folder import RunFolder
 

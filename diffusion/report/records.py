@@ -8,7 +8,7 @@ from typing import Any
 
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics
-from diffusion.storage import read_csv, read_json
+from diffusion.support.storage import read_csv, read_json
 from diffusion.training.folder import Config, RunFolder
 
 

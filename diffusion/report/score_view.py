@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from diffusion.report.figures import as_png, risk_curves
-from diffusion.storage import replacing
+from diffusion.support.storage import replacing
 from diffusion.trained.score import Score
 
 _LABELS = {

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from diffusion.data.dataset import Data
 from diffusion.sampling.generate import Generated
 from diffusion.sampling.pictures import as_image, is_image, overview, save_animation, save_picture
-from diffusion.storage import write_errors_explained, write_text
+from diffusion.support.storage import write_errors_explained, write_text
 
 _OVERVIEW_VALUES = 2**22
 

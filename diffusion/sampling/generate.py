@@ -18,10 +18,10 @@ from diffusion.gaussian.loss import GaussianLoss
 from diffusion.gaussian.sampler import GaussianSampler
 from diffusion.masked.loss import MaskedLoss
 from diffusion.masked.sampler import MaskedSampler
-from diffusion.progress import progress_bar
 from diffusion.sampling.inpainting import known_and_free
 from diffusion.sampling.request import SampleRequest
 from diffusion.sampling.text_start import TextStart
+from diffusion.support.progress import progress_bar
 from diffusion.tensors import to_device
 
 FRAMES, ANIMATED_SAMPLES = 40, 16

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from diffusion.data.dataset import Data
-from diffusion.storage import replacing
+from diffusion.support.storage import replacing
 
 GRID_SAMPLES = 100
 _MASK_COLOUR, _GROUND = (70, 110, 190), (255, 255, 255)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics, standard_error
-from diffusion.libraries import loading, quiet_library
-from diffusion.progress import progress_bar
+from diffusion.support.libraries import loading, quiet_library
+from diffusion.support.progress import progress_bar
 
 
 def unigram_entropy(tokens: list[int]) -> float:

@@ -1,5 +1,6 @@
 """From a config to its data, its loss and its network."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +14,12 @@ from diffusion.trained.targets import build
 from diffusion.training.folder import Config
 
 
-def build_data(config: Config) -> Data:
-    data = build("data", config["data"])
+def build_data(config: Config, stored_tokenizer: str | None = None) -> Data:
+    """A run's stored tokenizer stands in for one from the hub, or for a file that is gone."""
+    options, name = config["data"], config["data"].get("tokenizer")
+    if stored_tokenizer and name not in (None, "bytes", "chars") and not Path(name).exists():
+        options = options | {"tokenizer": stored_tokenizer}
+    data = build("data", options)
     if not isinstance(data, Data):
         raise UserError(f"data._target_ must return a diffusion.data.Data, as from_arrays does; got {type(data)}.")
     return conditional(data, data.classes) if config["conditional"] else unconditional(data)

@@ -12,7 +12,14 @@ from diffusion import __version__
 from diffusion.data.dataset import Data
 from diffusion.errors import UserError, first_line
 from diffusion.gaussian.loss import GaussianLoss
-from diffusion.storage import read_json, replacing, require_new_folder, require_readable_version, write_json, write_text
+from diffusion.support.storage import (
+    read_json,
+    replacing,
+    require_new_folder,
+    require_readable_version,
+    write_json,
+    write_text,
+)
 from diffusion.trained.pretrained import PREDICTION_NAMES
 from diffusion.trained.stored import Stored
 from diffusion.trained.weights import weights_hash

@@ -16,7 +16,7 @@ from diffusion.gaussian.variance import best_variances
 from diffusion.masked.curve import require_fitted_steps
 from diffusion.masked.loss import MaskedLoss
 from diffusion.masked.schedule import MaskedSchedule
-from diffusion.storage import read_json, require_readable_version, write_json
+from diffusion.support.storage import read_json, require_readable_version, write_json
 
 FORMAT_VERSION = 1
 

@@ -65,15 +65,16 @@ def _read(stored: Stored, choice: DataChoice) -> tuple[Data, Config, bool]:
     given = {"path": os.fspath(choice)} if isinstance(choice, str | os.PathLike) else dict(choice or {})
     for key in given.keys() & set(_MODEL_KEYS):
         raise UserError(f"data.{key} belongs to the model, and cannot be changed. Leave it out.")
+    tokenizer = stored.form.tokenizer.to_json() if stored.form.tokenizer else None
     if given.keys() & {"path", "hub"}:
         options = _options_for_other_data(stored) | given
-        tokenizer = {"tokenizer": stored.form.tokenizer.to_json()} if stored.form.tokenizer else {}
-        return _in_the_models_terms(build("data", options | tokenizer), stored.form), options, False
+        data = build("data", options | ({"tokenizer": tokenizer} if tokenizer else {}))
+        return _in_the_models_terms(data, stored.form), options, False
     if "_target_" not in stored.config["data"]:
         raise UserError("A pretrained model has no data of its own. Give data.path=PATH.")
     options = stored.config["data"] | given
     try:
-        data = build_data(stored.config | {"data": options})
+        data = build_data(stored.config | {"data": options}, tokenizer)
     except UserError as error:
         raise UserError(f"The run's own data cannot be read. {error} To score other data, give data.path=.") from error
     if not given and data.fingerprint != stored.form.fingerprint:

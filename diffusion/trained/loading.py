@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diffusion.data.dataset import Data
 from diffusion.errors import UserError, first_line, require_choice
-from diffusion.libraries import loading
+from diffusion.support.libraries import loading
 from diffusion.trained import pretrained
 from diffusion.trained.assembly import build_model
 from diffusion.trained.export import is_export, read_export

@@ -11,8 +11,8 @@ from diffusion.data.dataset import Data
 from diffusion.data.text_source import DEFAULT_WINDOW
 from diffusion.data.tokenizer import HuggingFaceTokenizer
 from diffusion.errors import UserError, import_extra
-from diffusion.libraries import loading, quiet_library
-from diffusion.storage import read_json
+from diffusion.support.libraries import loading, quiet_library
+from diffusion.support.storage import read_json
 from diffusion.training.folder import Config
 
 WRAPPERS = {

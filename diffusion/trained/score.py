@@ -10,7 +10,14 @@ import torch
 
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics, standard_error
-from diffusion.storage import read_csv, read_json, require_new_folder, require_readable_version, write_csv, write_json
+from diffusion.support.storage import (
+    read_csv,
+    read_json,
+    require_new_folder,
+    require_readable_version,
+    write_csv,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 Table = list[dict[str, Any]]

@@ -23,7 +23,12 @@ from diffusion.training.console import conditional_note
 def model_settings(stored: Stored, loss: MaskedLoss | GaussianLoss, changes: dict[str, Any]) -> dict[str, Any]:
     settings = {"package_version": __version__, "torch_version": str(torch.__version__), "precision": "float32"}
     settings |= {key: value for key, value in stored.origin.items() if key != "selected_on"}
-    schedule = {key: value for key, value in stored.config["schedule"].items() if key != "betas" or len(value) <= 20}
+    schedule = {
+        key: f"{len(value):,} values with the hash {digest(value)}"
+        if isinstance(value, list) and len(value) > 20
+        else value
+        for key, value in stored.config["schedule"].items()
+    }
     steps = getattr(loss.schedule, "steps", "continuous")
     described = {"family": stored.config["family"], "schedule": schedule, "steps": steps, "changes": changes}
     if isinstance(loss, GaussianLoss):

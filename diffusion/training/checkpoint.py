@@ -8,7 +8,7 @@ import torch
 
 from diffusion import __version__
 from diffusion.errors import UserError
-from diffusion.storage import replacing, require_readable_version
+from diffusion.support.storage import replacing, require_readable_version
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]

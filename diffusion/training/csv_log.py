@@ -7,7 +7,7 @@ from pathlib import Path
 
 from diffusion.errors import UserError
 from diffusion.evaluation.metrics import Metrics
-from diffusion.storage import read_csv, write_errors_explained, write_text
+from diffusion.support.storage import read_csv, write_errors_explained, write_text
 
 
 class CsvLog:

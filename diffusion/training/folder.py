@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from diffusion.errors import UserError, first_line
 from diffusion.evaluation.metrics import Metrics
-from diffusion.storage import write_errors_explained, write_json, write_text
+from diffusion.support.storage import write_errors_explained, write_json, write_text
 from diffusion.training.trust import foreign_targets
 
 Config = dict[str, Any]  # resolved, in plain types

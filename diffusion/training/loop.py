@@ -18,7 +18,7 @@ from diffusion.errors import UserError
 from diffusion.evaluation.metrics import COLUMNS, Metrics, held_out_metrics, metric_names
 from diffusion.evaluation.profile import StepProfile
 from diffusion.evaluation.score import score_examples
-from diffusion.storage import read_json, write_csv, write_json
+from diffusion.support.storage import read_json, write_csv, write_json
 from diffusion.training.checkpoint import save_checkpoint
 from diffusion.training.folder import Config, RunFolder
 from diffusion.training.learner import Learner

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from diffusion.data.identity import content_fingerprint
 from diffusion.evaluation.metrics import Metrics
-from diffusion.storage import write_json, write_text
+from diffusion.support.storage import write_json, write_text
 from diffusion.training.console import ProgressBar
 from diffusion.training.csv_log import CsvLog
 from diffusion.training.experiment import Experiment

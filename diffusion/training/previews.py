@@ -15,7 +15,7 @@ from diffusion.sampling.files import as_one_text
 from diffusion.sampling.generate import generate
 from diffusion.sampling.pictures import overview, save_picture
 from diffusion.sampling.request import SampleRequest
-from diffusion.storage import write_text
+from diffusion.support.storage import write_text
 from diffusion.training.settings import TrainerSettings
 
 _VECTORS_FOR_ONE_IMAGE = 32  # a scatter needs more points than a grid has pictures

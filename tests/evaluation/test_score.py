@@ -7,6 +7,7 @@ from diffusion.models import gaussian, masked
 from scipy import stats
 
 from diffusion.data import digits
+from diffusion.data.labels import unconditional
 from diffusion.evaluation.metrics import held_out_metrics, standard_error
 from diffusion.evaluation.score import score_examples
 from diffusion.gaussian import GaussianLoss, log_snr_schedule
@@ -14,7 +15,7 @@ from diffusion.masked import MaskedLoss, cosine_schedule
 from tests.commands import TINY, checkpoint, summary, train
 from tests.support import randomised
 
-DATA = digits()
+DATA = unconditional(digits())
 
 
 def scores(loss, model, indices, batch_size, passes=3):

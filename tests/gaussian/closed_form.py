@@ -31,10 +31,26 @@ def _reverse_chain(case):
     return (1 - scale * case["gain"]) / np.sqrt(1 - beta), -scale * case["offset"] / np.sqrt(1 - beta)
 
 
-def negative_log_likelihood(case):
+def exact_denoiser(schedule, mean, std):
+    """E[ε | x_t] for data from N(mean, std²)."""
+
+    def denoiser(x_t, t):
+        alpha_bar = schedule.alpha_bar[(t * schedule.steps).round().long()[:, None] - 1]
+        return (1 - alpha_bar).sqrt() * (x_t - alpha_bar.sqrt() * mean) / (alpha_bar * std**2 + 1 - alpha_bar)
+
+    return denoiser
+
+
+def marginal(case):
+    """The mean and variance of p(x_0)."""
     mean, variance = 0.0, 1.0
     for slope, shift, sigma2 in reversed(list(zip(*_reverse_chain(case), case["sigma2"], strict=True))):
         mean, variance = slope * mean + shift, slope**2 * variance + sigma2
+    return mean, variance
+
+
+def negative_log_likelihood(case):
+    mean, variance = marginal(case)
     return -stats.norm.logpdf(case["x0"], mean, math.sqrt(variance)).sum()
 
 

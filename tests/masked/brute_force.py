@@ -73,3 +73,7 @@ class Enumeration:
             total -= chance * sum(math.log(self.predict(z, j)[i][x[i]]) for i, flag in enumerate(flags) if flag)
             masks += chance * sum(flags)
         return total / masks
+
+
+def time_free(case):
+    return case | {"slope": (0 * torch.tensor(case["slope"])).tolist()}

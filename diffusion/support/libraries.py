@@ -1,5 +1,6 @@
 """Using transformers and diffusers, which are optional, without their chatter and their tracebacks."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -17,7 +18,8 @@ def quiet_library(name: str, purpose: str) -> ModuleType:
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):  # they warn of each other's deprecations
+            yield
     except UserError:
         raise
     except Exception as error:  # these libraries raise many kinds, all about the name, the files or the network

@@ -1,0 +1,1 @@
+"""Files, progress bars and optional libraries, for every layer above the mathematics."""
