@@ -16,7 +16,7 @@ from diffusion.terms import DiffusionLoss
 class MaskedPeer(nn.Module):
     """ModernBERT with full logits, evenly spaced t and 1/t weights."""
 
-    def __init__(self, vocab_size: int, width: int, depth: int, heads: int) -> None:
+    def __init__(self, vocab_size: int, width: int, depth: int, heads: int, tied: bool = True) -> None:
         super().__init__()
         no_special_tokens = {f"{name}_token_id": None for name in ("pad", "bos", "eos", "cls", "sep")}
         config = ModernBertConfig(
@@ -25,6 +25,7 @@ class MaskedPeer(nn.Module):
             intermediate_size=width * 8 // 3 // 8 * 8,  # its gated MLP then has the parameters of a plain one
             num_hidden_layers=depth,
             num_attention_heads=heads,
+            tie_word_embeddings=tied,
             **no_special_tokens,
         )
         self.network, self.vocab_size = ModernBertForMaskedLM(config), vocab_size

@@ -17,8 +17,8 @@ class SparseDenoiser(Protocol):
     def hidden_at(self, z: Tensor, t: Tensor, positions: Tensor, **conditions: Tensor) -> Tensor:
         """(n, width): the last hidden state at `positions`, which index the flattened (batch, L)."""
 
-    def logits_from(self, hidden: Tensor) -> Tensor:
-        """(n, V) from (n, width)."""
+    def output_layer(self) -> nn.Linear:
+        """Turns such a state into logits."""
 
 
 def accepts(function: Callable[..., object], keyword: str) -> bool:

@@ -1,4 +1,7 @@
-"""Denoisers for real values. With `learn_variance` the output has twice the size along dimension 1."""
+"""Denoisers for real values. With `learn_variance` the output has twice the size along dimension 1.
+
+`log_snr` is the schedule's, at each step. `noise_features` needs it, and data with `levels`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,29 +11,12 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from .features import NoiseFeatures
 from .layers import in_float32, require_positive, zeroed
 from .transformer import TransformerBackbone
 from .unet import UNetBackbone, image_shape
 
 __all__ = ["Transformer", "UNet"]
-
-
-class _LevelFeatures(nn.Module):
-    """Adds the sine and cosine of each value at the period of the data's bins, as further channels.
-
-    At low noise the best guess is the nearest level, a sawtooth that a network is slow to build from raw values.
-    """
-
-    def __init__(self, channels: int, levels: int | None) -> None:
-        super().__init__()
-        self.frequency = math.pi * (levels - 1) if levels else None
-        self.out_channels = channels * (3 if levels else 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.frequency is None:
-            return x
-        phase = self.frequency * (x + 1)
-        return torch.cat([x, phase.sin(), phase.cos()], dim=1)
 
 
 class Transformer(nn.Module):
@@ -43,13 +29,14 @@ class Transformer(nn.Module):
         learn_variance: bool = False,
         *,
         classes: int = 0,
+        log_snr: Tensor | None = None,
         patch_size: int = 2,
         width: int = 128,
         depth: int = 4,
         heads: int = 4,
         dropout: float = 0.0,
         time_conditioning: bool = True,
-        level_features: bool = True,
+        noise_features: bool = True,
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
@@ -61,7 +48,7 @@ class Transformer(nn.Module):
             math.prod(self.grid), width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing
         )
         area = math.prod(self.patch.values())
-        self.features = _LevelFeatures(channels, levels if level_features else None)
+        self.features = NoiseFeatures(channels, levels, log_snr if noise_features else None)
         self.embedding = nn.Linear(self.features.out_channels * area, width)
         self.heads = nn.ModuleList([zeroed(nn.Linear(width, channels * area))])
         if learn_variance:  # after a norm: it is an exponent, and must not grow with the input
@@ -69,7 +56,7 @@ class Transformer(nn.Module):
 
     def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         _, height, breadth = self.shape
-        image = self.features(z.reshape(-1, *self.shape))
+        image = self.features(z.reshape(-1, *self.shape), t)
         image = F.pad(image, (0, -breadth % self.patch["q"], 0, -height % self.patch["p"]))
         patches = rearrange(image, "b c (h p) (w q) -> b (h w) (c p q)", **self.patch)
         hidden = self.backbone(in_float32(self.embedding, patches), t, labels)
@@ -88,13 +75,14 @@ class UNet(nn.Module):
         learn_variance: bool = False,
         *,
         classes: int = 0,
+        log_snr: Tensor | None = None,
         width: int = 32,
         multipliers: Sequence[int] = (1, 2),
         blocks: int = 1,
         attention_levels: Sequence[int] = (),
         dropout: float = 0.0,
         time_conditioning: bool = True,
-        level_features: bool = True,
+        noise_features: bool = True,
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
@@ -102,10 +90,10 @@ class UNet(nn.Module):
         self.backbone = UNetBackbone(
             width, multipliers, blocks, attention_levels, dropout, time_conditioning, classes, activation_checkpointing
         )
-        self.features = _LevelFeatures(self.shape[0], levels if level_features else None)
+        self.features = NoiseFeatures(self.shape[0], levels, log_snr if noise_features else None)
         self.embedding = nn.Conv2d(self.features.out_channels, width, 3, padding=1)
         self.head = zeroed(nn.Conv2d(self.backbone.out_channels, self.shape[0] * (1 + learn_variance), 3, padding=1))
 
     def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
-        image = in_float32(self.embedding, self.features(z.reshape(-1, *self.shape)))
+        image = in_float32(self.embedding, self.features(z.reshape(-1, *self.shape), t))
         return in_float32(self.head, self.backbone(image, t, labels)).reshape(len(z), -1, *z.shape[2:])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -37,18 +38,18 @@ class Transformer(nn.Module):
             length, width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing
         )
         self.embedding = nn.Embedding(vocab_size + 1, width)
-        self.head = nn.Sequential(nn.LayerNorm(width), zeroed(nn.Linear(width, vocab_size)))
+        self.norm, self.head = nn.LayerNorm(width), zeroed(nn.Linear(width, vocab_size))
 
     def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None, labels: Tensor | None = None) -> Tensor:
-        return self.head(self.backbone(self.embedding(z), t, labels, padding))
+        return self.head(self.norm(self.backbone(self.embedding(z), t, labels, padding)))
 
     def hidden_at(
         self, z: Tensor, t: Tensor, positions: Tensor, padding: Tensor | None = None, labels: Tensor | None = None
     ) -> Tensor:
-        return self.backbone(self.embedding(z), t, labels, padding).flatten(0, 1)[positions]
+        return self.norm(self.backbone(self.embedding(z), t, labels, padding, positions))
 
-    def logits_from(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+    def output_layer(self) -> nn.Linear:
+        return self.head
 
 
 class UNet(nn.Module):
@@ -77,7 +78,7 @@ class UNet(nn.Module):
         self.embedding = nn.Embedding(channels * self.symbols, width)  # each channel has its own symbols
         self.positions = nn.Parameter(torch.randn(width, height, breadth) * 0.5)
         self.to_channels = nn.Conv2d(self.backbone.out_channels, channels * width, 1)
-        self.head = nn.Sequential(nn.SiLU(), zeroed(nn.Linear(width, vocab_size)))
+        self.head = zeroed(nn.Linear(width, vocab_size))
 
     def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         return self.head(self._hidden(z, t, labels))
@@ -85,12 +86,12 @@ class UNet(nn.Module):
     def hidden_at(self, z: Tensor, t: Tensor, positions: Tensor, labels: Tensor | None = None) -> Tensor:
         return self._hidden(z, t, labels).flatten(0, 1)[positions]
 
-    def logits_from(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+    def output_layer(self) -> nn.Linear:
+        return self.head
 
     def _hidden(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         channels = self.shape[0]
         offsets = self.symbols * torch.arange(channels, device=z.device)[:, None, None]
         pixels = self.embedding(z.reshape(-1, *self.shape) + offsets).sum(1)
         features = self.backbone(rearrange(pixels, "b h w d -> b d h w").contiguous() + self.positions, t, labels)
-        return rearrange(self.to_channels(features), "b (c d) h w -> b (c h w) d", c=channels)
+        return rearrange(F.silu(self.to_channels(features)), "b (c d) h w -> b (c h w) d", c=channels)

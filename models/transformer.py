@@ -16,9 +16,9 @@ def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
 
 
 def rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    cos, sin = rotary.to(x.dtype)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+    """`x` is (batch, length, heads, head_width), and each entry of its first half pairs with one of the second."""
+    cos, sin = rotary.to(x.dtype)[:, :, None]
+    return torch.addcmul(x * cos.tile(2), x.roll(x.shape[-1] // 2, -1), torch.cat([-sin, sin], dim=-1))
 
 
 @torch.no_grad()
@@ -47,13 +47,20 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.modulation = zeroed(nn.Linear(condition_width, 4 * width)) if condition_width else None
 
-    def forward(self, x: Tensor, condition: Tensor | None, rotary: Tensor, visible: Tensor | None) -> Tensor:
-        modulations = self.modulation(condition)[:, None].chunk(2, dim=-1) if self.modulation else (None, None)
-        qkv = self.qkv(_modulate(self.attention_norm(x), modulations[0]))
-        q, k, v = rearrange(qkv, "b l (part heads d) -> part b heads l d", part=3, heads=self.heads)
-        attended = F.scaled_dot_product_attention(rotate(q, rotary), rotate(k, rotary), v, attn_mask=visible)
-        x = x + self.dropout(self.attention_out(rearrange(attended, "b heads l d -> b l (heads d)")))
-        return x + self.dropout(self.mlp(_modulate(self.mlp_norm(x), modulations[1])))
+    def forward(
+        self, x: Tensor, condition: Tensor | None, rotary: Tensor, visible: Tensor | None, wanted: Tensor | None
+    ) -> Tensor:
+        """With `wanted`, which indexes the flattened positions, all that follows attention runs only there."""
+        first, second = self.modulation(condition)[:, None].chunk(2, dim=-1) if self.modulation else (None, None)
+        qkv = self.qkv(_modulate(self.attention_norm(x), first))
+        q, k, v = rearrange(qkv, "b l (part heads d) -> b l part heads d", part=3, heads=self.heads).unbind(2)
+        q, k, v = (part.transpose(1, 2) for part in (rotate(q, rotary), rotate(k, rotary), v))
+        attended = rearrange(F.scaled_dot_product_attention(q, k, v, attn_mask=visible), "b heads l d -> b l (heads d)")
+        if wanted is not None:
+            second = None if second is None else second[wanted // x.shape[1], 0]
+            x, attended = (part.flatten(0, 1).index_select(0, wanted) for part in (x, attended))
+        x = x + self.dropout(self.attention_out(attended))
+        return x + self.dropout(self.mlp(_modulate(self.mlp_norm(x), second)))
 
 
 def _modulate(x: Tensor, modulation: Tensor | None) -> Tensor:
@@ -89,12 +96,16 @@ class TransformerBackbone(nn.Module):
         self.conditioning = Conditioning(min(width, 256), min(width, 256), time_conditioning, classes)
         self.blocks = nn.ModuleList(Block(width, heads, dropout, self.conditioning.width) for _ in range(depth))
 
-    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None, padding: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, t: Tensor, labels: Tensor | None, padding: Tensor | None = None, wanted: Tensor | None = None
+    ) -> Tensor:
+        """(batch, length, width), or (len(wanted), width)."""
         if self.positions is not None:
             x = x + self.positions[: x.shape[1]]
         condition = self.conditioning(t, labels)
         rotary = rotary_angles(torch.arange(x.shape[1], device=x.device), self.head_width)
         visible = None if padding is None else ~padding[:, None, None, :]
-        for block in self.blocks:
-            x = run_block(block, self.activation_checkpointing, x, condition, rotary, visible)
+        for number, block in enumerate(self.blocks, 1):
+            only = wanted if number == len(self.blocks) else None
+            x = run_block(block, self.activation_checkpointing, x, condition, rotary, visible, only)
         return x

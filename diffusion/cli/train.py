@@ -23,7 +23,7 @@ def _usage() -> str:
     lines = ["Choose an experiment with experiment=NAME, or go on with a run with resume=RUN.", ""]
     for path in sorted((_CONFIGS / "experiment").glob("*.yaml")):
         summary = path.read_text(encoding="utf-8").splitlines()[1].lstrip("# ")
-        lines.append(f"  {path.stem:<18}{summary}")
+        lines.append(f"  {path.stem:<23}{summary}")
     return "\n".join([*lines, "", "Add key=value to change a setting, -m to sweep, and --cfg job to see every key."])
 
 

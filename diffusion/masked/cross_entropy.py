@@ -8,14 +8,13 @@ from torch import Tensor
 
 from diffusion.denoiser import Denoiser, SparseDenoiser
 from diffusion.errors import UserError
+from diffusion.masked.fused_head import linear_cross_entropy
 from diffusion.tensors import at_least_float32, to_device
 
 
-def default_chunk_size(vocab_size: int, device: torch.device) -> int:
+def default_chunk_size(device: torch.device) -> int:
     """Small on a CPU, where a chunk's unused rows cost most; large elsewhere, where kernel launches do."""
-    if device.type != "cpu":
-        return 2048
-    return 512 if vocab_size <= 4096 else 128
+    return 128 if device.type == "cpu" else 2048
 
 
 def logits_at(
@@ -30,7 +29,7 @@ def logits_at(
     """The logits at `positions`, which index the flattened (batch, L), a chunk at a time and in at least float32."""
     if isinstance(denoiser, SparseDenoiser):
         for hidden in denoiser.hidden_at(z, t, positions, **conditions).split(chunk_size):
-            yield _checked(denoiser.logits_from(hidden), (len(hidden), vocab_size))
+            yield _checked(denoiser.output_layer()(hidden), (len(hidden), vocab_size))
     else:
         logits = _checked(denoiser(z, t, **conditions), (*z.shape, vocab_size))
         yield from logits.flatten(0, 1)[positions].split(chunk_size)
@@ -53,10 +52,19 @@ def masked_cross_entropy(
     filler = masked[:1].expand(-len(masked) % chunk_size) if len(masked) else masked.new_zeros(chunk_size)
     positions = to_device(torch.cat([masked, filler]), x.device)
 
-    chunks = logits_at(denoiser, z, t, positions, vocab_size, chunk_size, conditions)
-    targets = x.flatten()[positions].split(chunk_size)
-    losses = [F.cross_entropy(*chunk, reduction="none") for chunk in zip(chunks, targets, strict=True)]
-    at_masks = torch.cat(losses)[: len(masked)]
+    targets = x.flatten()[positions]
+    if (
+        torch.is_grad_enabled()
+        and isinstance(denoiser, SparseDenoiser)
+        and denoiser.output_layer().out_features == vocab_size
+    ):
+        hidden = denoiser.hidden_at(z, t, positions, **conditions)
+        nats = linear_cross_entropy(hidden, denoiser.output_layer(), targets, chunk_size)
+    else:
+        chunks = logits_at(denoiser, z, t, positions, vocab_size, chunk_size, conditions)
+        pairs = zip(chunks, targets.split(chunk_size), strict=True)
+        nats = torch.cat([F.cross_entropy(logits, target, reduction="none") for logits, target in pairs])
+    at_masks = nats[: len(masked)]
     return at_masks.new_zeros(x.numel()).scatter(0, positions[: len(masked)], at_masks).view(x.shape)
 
 

@@ -42,7 +42,7 @@ class Sequence:
                 to_device(t[rows], device, torch.float32),
                 flags[0],
                 self.vocab_size,
-                min(default_chunk_size(self.vocab_size, device), max(int(flags[1].sum()), 1)),
+                min(default_chunk_size(device), max(int(flags[1].sum()), 1)),
                 conditions,
                 flags[1],
             )

@@ -112,7 +112,7 @@ class MaskedLoss(nn.Module):
     def terms(self, denoiser: Denoiser, x: Tensor, masking: Masking, conditions: dict[str, Tensor]) -> LossTerms:
         """The estimates for one given masking."""
         t = to_device(masking.t, x.device, torch.float32)
-        chunk_size = self.chunk_size or default_chunk_size(self.vocab_size, x.device)
+        chunk_size = self.chunk_size or default_chunk_size(x.device)
         summed = masked_cross_entropy(denoiser, x, t, masking.mask, self.vocab_size, chunk_size, conditions).sum(1)
 
         counts = masking.mask.sum(1).clamp(min=1)

@@ -68,7 +68,7 @@ class MaskedSampler:
     ) -> tuple[Tensor, Tensor]:
         """A token and its probability at each wanted position, in the shape of z. Elsewhere the probability is -1."""
         positions = to_device(wanted.flatten().nonzero()[:, 0], z.device)
-        chunk_size = default_chunk_size(self.vocab_size, z.device)
+        chunk_size = default_chunk_size(z.device)
         quantiles = to_device(uniform[wanted], z.device).split(chunk_size)
         tokens, chance = torch.zeros_like(z), torch.full(z.shape, -1.0, dtype=torch.float64, device=z.device)
         every_chunk = self._logits(

@@ -8,6 +8,7 @@ from typing import Any
 
 from diffusion.data.cache import digest
 from diffusion.report.records import Record
+from diffusion.training.console import duration
 
 BOUND, ERROR, SIMPLE = "val/bits_per_dim", "val/bits_per_dim_se", "val/l_simple"
 _MOST_DISAGREEMENTS = 10
@@ -23,18 +24,6 @@ def _flattened(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
     elif key != "run_dir" and not key.startswith("logger"):
         text = " ".join(str(node).split())
         yield key, text if len(text) <= 40 else f"{text[:12]}…{text[-20:]} #{digest(text)[:4]}"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
 
 
 @dataclass(frozen=True)

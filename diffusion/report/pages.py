@@ -13,10 +13,10 @@ import yaml
 from matplotlib.figure import Figure
 
 from diffusion.report import figures
-from diffusion.report.comparison import Comparison, duration
+from diffusion.report.comparison import Comparison
 from diffusion.report.records import read_numbers, read_record
 from diffusion.support.storage import write_text
-from diffusion.training.console import conditional_note, metric_table
+from diffusion.training.console import conditional_note, duration, metric_table
 from diffusion.training.folder import RunFolder
 
 _MOST_TEXT = 20_000

@@ -24,7 +24,7 @@ def write_errors_explained(path: Path) -> Iterator[None]:
         if not isinstance(cause, OSError):
             raise
         is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        fix = "Free some space and run the same command" if is_full else "Choose another folder"
+        fix = "Free some space and run the same command" if is_full else "Choose another run_dir, or out"
         raise UserError(f"Cannot write {path}: {cause.strerror}. What was saved before is intact. {fix}.") from error
 
 

@@ -39,6 +39,7 @@ def build_model(config: Config, data: Data) -> tuple[torch.nn.Module, Any]:
 
     schedule = build("schedule", config["schedule"], **facts)
     loss = build("loss", config["loss"], schedule=schedule, **facts)
+    facts["log_snr"] = getattr(schedule, "log_snr", None)
     with torch.random.fork_rng(devices=[]):  # loading a model leaves its caller's random numbers alone
         torch.default_generator.manual_seed(derive_seed(config["seed"], "weights"))
         denoiser = build("model", config["model"], learn_variance=config["loss"].get("variance") == "learned", **facts)

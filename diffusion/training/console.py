@@ -11,6 +11,18 @@ from diffusion.evaluation.metrics import Metrics
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
 
 
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.1f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
 def describe(row: Metrics, split: str) -> str:
     error = f" ± {row[f'{split}/bits_per_dim_se']:.3f}" if f"{split}/bits_per_dim_se" in row else ""
     terms = " + ".join(f"{row[f'{split}/{term}']:.3f}" for term in ("prior", "steps", "decoder"))
@@ -18,6 +30,12 @@ def describe(row: Metrics, split: str) -> str:
         f"-ELBO {row[f'{split}/bits_per_dim']:.3f}{error} bits/dim | L_simple {row[f'{split}/l_simple']:.4f} | "
         f"prior + steps + decoder = {terms} nats"
     )
+
+
+def _pace(row: Metrics) -> str:
+    if "speed/seconds_remaining" not in row:
+        return ""
+    return f" | {row['speed/examples_per_second']:,.0f} examples/s, {duration(row['speed/seconds_remaining'])} left"
 
 
 class ProgressBar:
@@ -41,7 +59,7 @@ class ProgressBar:
             self.bar.set_postfix_str(describe(row, "train"), refresh=False)
             if not self.is_drawn and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
                 self.last_line = time.monotonic()
-                self.say(f"{prefix} train: {describe(row, 'train')}")
+                self.say(f"{prefix} train: {describe(row, 'train')}{_pace(row)}")
         if "val/nelbo" in row:
             self.say(f"{prefix} val:   {describe(row, 'val')}")
 

@@ -28,6 +28,7 @@ class RunFolder:
         self.path = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links stay as the user wrote them)
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.csv"
+        self.speed = self.path / "speed.csv"
         self.summary = self.path / "summary.json"
         self.tokenizer = self.path / "tokenizer.json"
         self.identity = self.path / "run_id.txt"

@@ -1,6 +1,7 @@
 """The optimizer, its learning rate over time, and an update that skips non-finite gradients."""
 
 import math
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -16,13 +17,16 @@ def adamw(
     weight_decay: NonNegativeFloat = 0.0,
     eps: PositiveFloat = 1e-8,
 ) -> torch.optim.Optimizer:
-    """Fused AdamW. Biases and norm gains do not decay."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
+    return torch.optim.AdamW(decay_groups(trained, weight_decay), lr=lr, betas=betas, eps=eps, fused=True)
+
+
+def decay_groups(parameters: list[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
+    """Biases and norm gains do not decay."""
+    return [
+        {"params": [parameter for parameter in parameters if parameter.ndim >= 2], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in parameters if parameter.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=lr, betas=betas, eps=eps, fused=True)
 
 
 def learning_rate_factor(step: int, settings: TrainerSettings) -> float:

@@ -15,6 +15,7 @@ from diffusion.training.folder import RunFolder
 from diffusion.training.learner import Learner
 from diffusion.training.loop import logged_columns
 from diffusion.training.progress import Progress
+from diffusion.training.speed import SPEED_COLUMNS, Speedometer
 
 
 class Outputs:
@@ -22,7 +23,6 @@ class Outputs:
 
     def __init__(self) -> None:
         self.bar: ProgressBar | None = None
-        self.sinks: list[Callable[[Metrics], None]] = []
         self.logger: Callable[[Metrics, Path | None], None] = lambda row, samples: None
 
     def open(
@@ -43,7 +43,11 @@ class Outputs:
             self.logger = stack.enter_context(experiment.logger.open(folder.path, folder.run_id(), experiment.config))
         folder.summary.unlink(missing_ok=True)  # it marks a finished run
         folder.failure.unlink(missing_ok=True)
-        self.sinks.append(CsvLog(folder.metrics, logged_columns(data), step - (not progress.is_logged)).log)
+        kept = step - (not progress.is_logged)
+        self.files = [
+            CsvLog(folder.metrics, logged_columns(data), kept),
+            CsvLog(folder.speed, ["step", *SPEED_COLUMNS], kept),
+        ]
 
         parameters = sum(parameter.numel() for parameter in learner.module.denoiser.parameters())
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
@@ -54,11 +58,11 @@ class Outputs:
             file=sys.stderr,
         )
         self.bar = stack.enter_context(closing(ProgressBar(step, settings.max_steps, data.conditions)))
-        self.sinks.append(self.bar.log)
 
         held_out = content_fingerprint(data, "val")
         facts = {"held_out": held_out, "levels": data.levels, "conditions": data.conditions, "parameters": parameters}
         write_json(folder.facts, facts | {"seconds": progress.seconds})
+        self.speedometer = Speedometer(step, settings.max_steps, settings.batch_size)
         return held_out
 
     def advance(self) -> None:
@@ -66,6 +70,9 @@ class Outputs:
             self.bar.advance()
 
     def log(self, row: Metrics, samples: Path | None) -> None:
-        for sink in self.sinks:
-            sink(row)
+        row = row | self.speedometer.read(int(row["step"]))
+        for file in self.files:
+            file.log(row)
+        if self.bar is not None:
+            self.bar.log(row)
         self.logger(row, samples)

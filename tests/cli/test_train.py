@@ -61,7 +61,9 @@ def test_a_sweep_has_one_folder_and_one_offline_wandb_run_for_each_job(tmp_path,
     assert len(logs) == len({log["id"] for log in logs}) == 4
     for job, log in zip(jobs, logs, strict=True):
         assert log["exit_code"] == 0
-        assert [{name: value for name, value in row.items() if name[0] != "_"} for row in log["rows"]] == rows(job)
+        extras = ("_", "samples", "speed/")
+        assert [{key: row[key] for key in row if not key.startswith(extras)} for row in log["rows"]] == rows(job)
+        assert log["rows"][0]["speed/examples_per_second"] > 0 and log["rows"][-1]["speed/seconds_remaining"] == 0
 
 
 def test_online_wandb_without_a_key_is_refused_and_never_prompts():

@@ -13,9 +13,10 @@ def uniform(z, t):
     return torch.zeros(*z.shape, 7)
 
 
+@pytest.mark.parametrize("timed", [False, True])
 @pytest.mark.parametrize("network", [Transformer, UNet])
-def test_sparse_head_gives_the_loss_and_gradients_of_full_logits(network):
-    model, results = randomised(network((1, 4, 4), 7, width=16)), []
+def test_sparse_head_gives_the_loss_and_gradients_of_full_logits(network, timed):
+    model, results = randomised(network((1, 4, 4), 7, width=16, time_conditioning=timed)), []
     for denoiser in (model, lambda z, t: model(z, t)):
         terms = MaskedLoss(linear_schedule(), 7, chunk_size=8)(denoiser, TOKENS, generator())
         results.append((terms.nelbo, terms.simple, torch.autograd.grad(terms.objective, list(model.parameters()))))
@@ -24,11 +25,15 @@ def test_sparse_head_gives_the_loss_and_gradients_of_full_logits(network):
 
 def test_logits_are_computed_in_fixed_chunks_at_masked_positions_only():
     model, sizes, masks = Transformer((16,), 7, width=16), [], []
-    model.head.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
+    model.norm.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
     model.embedding.register_forward_hook(lambda _, inputs, output: masks.append(int((inputs[0] == 7).sum())))
     MaskedLoss(linear_schedule(), 7, chunk_size=8)(model, TOKENS, generator())
-    assert set(sizes) == {8}
-    assert masks[0] <= sum(sizes) < masks[0] + 8
+    assert sizes[0] % 8 == 0 and masks[0] <= sizes[0] < masks[0] + 8
+
+    model.head.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
+    with torch.no_grad():
+        MaskedLoss(linear_schedule(), 7, chunk_size=8)(model, TOKENS, generator())
+    assert sizes[2:] == [8] * (sizes[0] // 8)
 
 
 def test_padding_is_invisible_whatever_fills_it():

@@ -35,13 +35,13 @@ def padded_lines(tmp_path):
 def assert_same_to_rounding(run, other):
     assert_same_weights(run, other, atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(rows(run), rows(other), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-5)
+        assert ours == pytest.approx(theirs, rel=1e-5, abs=1e-7)  # an error is a difference of float32 numbers
 
 
 def test_a_two_rank_sweep_equals_one_rank_and_moves_back_to_it(tmp_path, padded_lines):
     command = [*padded_lines, "trainer.batch_size=15"]
     train("-m", *command, "seed=0,1", "trainer.devices=2", "trainer.accumulation=2", f"run_dir={tmp_path / 'sweep'}")
-    assert sorted(path.name for path in (tmp_path / "sweep").iterdir()) == ["0", "1", "multirun.yaml"]
+    assert sorted(path.name for path in (tmp_path / "sweep").iterdir()) == ["0", "1", "multirun.yaml", "report.html"]
     two, one = tmp_path / "sweep" / "1", tmp_path / "one"
     train(*command, "seed=1", f"run_dir={one}")
     assert summary(two)["val/examples"] == 31

@@ -8,10 +8,11 @@ from diffusion.models import gaussian, masked
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from diffusion.data import digits
+from diffusion.data.labels import unconditional
 from diffusion.data.stream import TrainingStream
 from diffusion.gaussian import GaussianLoss, log_snr_schedule
 from diffusion.masked import MaskedLoss, linear_schedule
-from diffusion.training import adamw
+from diffusion.training import muon
 from diffusion.training.ema import MovingAverage
 from diffusion.training.learner import Learner
 from diffusion.training.module import DiffusionModule
@@ -21,14 +22,15 @@ from diffusion.training.world import Place, World
 from tests.support import ROOT
 
 SETTINGS = TrainerSettings(**yaml.safe_load((ROOT / "configs" / "trainer" / "default.yaml").read_text()))
+DIGITS = unconditional(digits()).splits["train"]
 
 
 def learner_of(family, accelerator="cpu"):
     if family == "masked":
-        model, loss = masked.Transformer((64,), 17, width=8), MaskedLoss(linear_schedule(), 17)
+        model, loss = masked.Transformer((64,), 17, width=16), MaskedLoss(linear_schedule(), 17)
     else:
-        model, loss = gaussian.UNet((1, 8, 8), 17, width=8), GaussianLoss(log_snr_schedule(levels=17), levels=17)
-    module = DiffusionModule(model, loss, partial(adamw, lr=0.01))
+        model, loss = gaussian.UNet((1, 8, 8), 17, width=16), GaussianLoss(log_snr_schedule(levels=17), levels=17)
+    module = DiffusionModule(model, loss, partial(muon, lr=0.01))
     return Learner(module, World(Place(), accelerator).fabric, SETTINGS, seed=0)
 
 
@@ -53,7 +55,7 @@ class ReadsOfResults(TorchDispatchMode):
 
 @pytest.mark.parametrize("family", ["masked", "gaussian"])
 def test_a_step_reads_no_result_on_the_host(family):
-    learner, stream = learner_of(family), TrainingStream(digits().splits["train"], 0, 64, accumulation=2)
+    learner, stream = learner_of(family), TrainingStream(DIGITS, 0, 64, accumulation=2)
     with ReadsOfResults(learner.module.parameters()) as watcher:
         record = learner.train_step(0, stream[0])
         assert not watcher.reads
@@ -64,7 +66,7 @@ def test_a_step_reads_no_result_on_the_host(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["masked", "gaussian"])
 def test_a_step_never_waits_for_the_gpu(family):
-    learner, stream = learner_of(family, "cuda"), TrainingStream(digits().splits["train"], 0, 64, accumulation=2)
+    learner, stream = learner_of(family, "cuda"), TrainingStream(DIGITS, 0, 64, accumulation=2)
     learner.train_step(0, stream[0])
     torch.cuda.set_sync_debug_mode("error")
     try:

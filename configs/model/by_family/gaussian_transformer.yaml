@@ -5,5 +5,5 @@ depth: 4
 heads: 4
 dropout: 0.0
 time_conditioning: true
-level_features: true  # also show the network where each value lies within its bin
+noise_features: true  # also show the network its input at the scale of the noise
 activation_checkpointing: false

@@ -5,5 +5,5 @@ blocks: 1
 attention_levels: []  # 0 is the full size; the middle always has attention
 dropout: 0.0
 time_conditioning: true
-level_features: true  # also show the network where each value lies within its bin
+noise_features: true  # also show the network its input at the scale of the noise
 activation_checkpointing: false

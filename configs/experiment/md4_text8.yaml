@@ -1,0 +1,30 @@
+# @package _global_
+# For GPUs: text8 at the size of MD4 (Shi et al., 2024).
+defaults:
+  - override /family: masked
+  - override /data: text8
+  - override /model: transformer
+  - override /optimizer: adamw
+
+schedule:
+  steps: null
+model:
+  width: 768
+  depth: 12
+  heads: 12
+  dropout: 0.05
+  absolute_positions: false
+optimizer:
+  lr: 0.0003
+  betas: [0.9, 0.999]
+  weight_decay: 0.03
+trainer:
+  max_steps: 1000000
+  batch_size: 512
+  accumulation: 2  # meant for one 80 GB GPU: divide it by the number of devices
+  warmup_steps: 2000
+  decay: cosine
+  ema_decay: 0.9999
+  log_every: 200
+  val_every: 10000
+  val_passes: 2

@@ -1,0 +1,30 @@
+# @package _global_
+# For GPUs: LM1B at the size of MDLM (Sahoo et al., 2024).
+defaults:
+  - override /family: masked
+  - override /data: lm1b
+  - override /model: transformer
+  - override /optimizer: adamw
+
+schedule:
+  steps: null
+model:
+  width: 768
+  depth: 12
+  heads: 12
+  dropout: 0.1
+  absolute_positions: false
+optimizer:
+  lr: 0.0003
+  betas: [0.9, 0.999]
+  weight_decay: 0.0
+trainer:
+  max_steps: 1000000
+  batch_size: 512
+  accumulation: 1  # meant for one 80 GB GPU: divide it by the number of devices
+  warmup_steps: 2500
+  decay: constant
+  ema_decay: 0.9999
+  log_every: 200
+  val_every: 10000
+  val_passes: 2

@@ -1,0 +1,67 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from diffusion.training import muon
+from diffusion.training.muon_optimizer import orthogonalised
+from diffusion.training.optimizer import update_if_finite
+from tests.support import generator
+
+
+def network():
+    torch.manual_seed(0)
+    layers = nn.Linear(3, 16), nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 16), nn.Linear(16, 16), nn.Linear(16, 1)
+    return nn.Sequential(*layers)
+
+
+def backward(model, step):
+    model(torch.randn(256, 3, generator=generator(step))).sin().mean().backward()
+
+
+@pytest.mark.parametrize("columns", [16, 24, 100])
+def test_the_iteration_keeps_the_singular_vectors_and_evens_out_the_values(columns):
+    left, _, right = torch.linalg.svd(torch.randn(2, 16, columns, generator=generator()), full_matrices=False)
+    core = left.mT @ orthogonalised(left * torch.logspace(0, -2, 16) @ right) @ right.mT
+    values = core.diagonal(dim1=1, dim2=2)
+    torch.testing.assert_close(core, values.diag_embed(), atol=2e-3, rtol=0)
+    assert values.min() > 0.65 and values.max() < 1.25
+
+
+def test_it_is_pytorchs_muon_on_hidden_matrices_and_its_adamw_elsewhere():
+    ours, theirs, start = network(), network(), network()
+    hidden = [theirs[n].weight for n in (1, 3, 4)]
+    others = [parameter for parameter in theirs.parameters() if all(parameter is not one for one in hidden)]
+    optimizers = [
+        muon(ours, lr=0.01, weight_decay=0.5),
+        torch.optim.Muon(hidden, 0.01, weight_decay=0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([one for one in others if one.ndim == 2], 0.01, (0.9, 0.99), weight_decay=0.5),
+        torch.optim.AdamW([one for one in others if one.ndim == 1], 0.01, (0.9, 0.99), weight_decay=0),
+    ]
+    for step in range(3):
+        for model in (ours, theirs):
+            for parameter in model.parameters():
+                parameter.grad = torch.randn(parameter.shape, generator=generator(step))
+        for optimizer in optimizers:
+            optimizer.step()
+    for one, other, before in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
+        assert (one - other).norm() < 0.05 * (other - before).norm()  # PyTorch's works in bfloat16
+
+
+def test_a_non_finite_step_changes_nothing_and_a_restored_state_goes_on_exactly():
+    model = network()
+    optimizer = muon(model, lr=0.01, weight_decay=0.1)
+    backward(model, 0)
+    update_if_finite(optimizer, 1.0)
+    twin = copy.deepcopy(model)
+    restored = muon(twin, lr=0.01, weight_decay=0.1)
+    restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+    backward(model, 1)
+    model[1].weight.grad[0, 0] = torch.inf
+    assert not update_if_finite(optimizer, 1.0)[1]
+    for one, its_optimizer in ((model, optimizer), (twin, restored)):
+        backward(one, 2)
+        update_if_finite(its_optimizer, 1.0)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
