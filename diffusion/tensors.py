@@ -14,7 +14,7 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = 
     """Send a host tensor without waiting for the device."""
     tensor = tensor.to(dtype=dtype)
     if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

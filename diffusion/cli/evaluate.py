@@ -54,10 +54,13 @@ def _fitted(model: "Model", options: Options, changes: dict[str, Any], common: d
     given = typed(options, **{"fit.split": str, "fit.limit": int, "fit.passes": int})
     fitting = {key.removeprefix("fit."): value for key, value in given.items()}
     data = data_options(options) | ({"path": options["fit.path"]} if "fit.path" in options else {})
-    if "fit.path" not in options and model.examples(data, None, 1).split_name == "all":
-        if "pretrained" in options:
+    if "fit.path" not in options:
+        if other := model.examples(data, options.get("split"), 1).other_split:
+            fitting.setdefault("split", other)
+        elif "pretrained" in options:
             raise UserError("A fit needs other data than is scored. Give it with fit.path=PATH.")
-        data = {}  # the run's own
+        else:
+            data = {}  # the run's own
     model = model.using(clip=changes.get("clip"))
     return model.using(fitted=model.fit(data, steps=changes.get("steps"), **fitting, **common))
 
@@ -96,7 +99,11 @@ def evaluate(options: Options) -> None:
     score = model.score(**scoring, **extras)
     if other is not None:
         against = {"against": str(Path(options["against"]).expanduser().absolute())}
-        score = replace(score, metrics=score.metrics | score.difference(other), settings=score.settings | against)
+        against["against_weights_hash"] = other.settings["weights_hash"]
+        notes = score.notes + [f"Of the other model: {note}" for note in other.notes if note not in score.notes]
+        score = replace(
+            score, metrics=score.metrics | score.difference(other), settings=score.settings | against, notes=notes
+        )
 
     from diffusion.report.score_view import score_table, write_score_picture
 

@@ -75,7 +75,9 @@ class Data:
     shape: tuple[int, ...]  # of one example
     levels: int | None  # the vocabulary size, or the number of pixel values; None for real values
     fingerprint: str  # changes whenever the content does
+    sources: dict[str, str] = field(default_factory=dict)  # each split's content hash, before validation is cut off
     is_text: bool = False
+    is_packed: bool = False
     tokenizer: Tokenizer | None = None
     bytes_per_token: dict[str, float] = field(default_factory=dict)  # by split; absent if the tokenizer loses text
     classes: tuple[str, ...] = ()
@@ -96,7 +98,9 @@ class Data:
             "shape": list(self.shape),
             "levels": self.levels,
             "fingerprint": self.fingerprint,
+            "sources": self.sources,
             "is_text": self.is_text,
+            "is_packed": self.is_packed,
             "tokenizer": self.tokenizer.to_json() if self.tokenizer else None,
             "classes": list(self.classes),
             "mean": None if self.mean is None else self.mean.tolist(),

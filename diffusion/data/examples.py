@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,11 +40,11 @@ class Examples:
         return Batch(torch.from_numpy(x.astype(np.int32) if x.dtype == np.uint16 else x), labels=labels)
 
 
-def restandardised(data: Data, mean: NDArray | None, scale: NDArray | None) -> Data:
-    """Data that was not split by us, in the units of a model that was trained on other data."""
-    parts = cast(dict[str, Examples], data.splits)
-    splits: dict[str, Split] = {name: replace(part, mean=mean, scale=scale) for name, part in parts.items()}
-    return replace(data, splits=splits, mean=mean, scale=scale)
+def in_units(split: Any, mean: NDArray | None, scale: NDArray | None) -> Split:
+    """The same examples, standardised by these; with None, as they are stored."""
+    if isinstance(split, Examples):
+        return replace(split, mean=mean, scale=scale)
+    return replace(split, split=in_units(split.split, mean, scale)) if hasattr(split, "split") else split
 
 
 def stored_dtype(levels: int | None, source: np.dtype) -> str:
@@ -100,6 +100,11 @@ def _standardiser(x: Array, held_out: Indices) -> tuple[NDArray, NDArray]:
     return mean, np.where(constant, 1.0, scale)
 
 
+def _content_hash(hashes: Array) -> str:
+    """The same in any order."""
+    return digest(sum(int(hashes[start : start + 2**20].sum()) for start in range(0, len(hashes), 2**20)) % 2**64)
+
+
 def assemble(
     parts: Mapping[str, Examples],
     levels: int | None,
@@ -119,7 +124,8 @@ def assemble(
     splits: dict[str, Split] = {name: replace(part, mean=mean, scale=scale) for name, part in parts.items()}
     if holds_out:
         splits |= split_at(splits["train"], held_out)
-    return Data(splits, shape, levels, fingerprint, classes=tuple(classes), mean=mean, scale=scale)
+    sources = {name: _content_hash(part.hashes) for name, part in parts.items()}
+    return Data(splits, shape, levels, fingerprint, sources, classes=tuple(classes), mean=mean, scale=scale)
 
 
 def from_arrays(

@@ -6,6 +6,7 @@ Copies of an example land on the same side, and the order of the files does not 
 import hashlib
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +30,10 @@ def validation_size(total: int, fraction: float, limit: int) -> int:
     return min(total - int(total * (1 - fraction)), limit)
 
 
+@dataclass(frozen=True)
 class _Only:
-    def __init__(self, split: Split, rows: Indices) -> None:
-        self.split, self.rows = split, rows
+    split: Split
+    rows: Indices
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -40,11 +42,12 @@ class _Only:
         return self.split.batch(self.rows[indices], jitter)
 
 
+@dataclass(frozen=True)
 class _AllBut:
     """Stores only the rows that it leaves out, so that memory does not grow with the data."""
 
-    def __init__(self, split: Split, rows: Indices) -> None:
-        self.split, self.kept_before = split, rows - np.arange(len(rows))
+    split: Split
+    kept_before: Indices  # each row that is left out
 
     def __len__(self) -> int:
         return len(self.split) - len(self.kept_before)
@@ -73,7 +76,7 @@ def held_out_rows(hashes: Array, fraction: float, limit: int) -> Indices:
 
 
 def split_at(split: Split, rows: Indices) -> dict[str, Split]:
-    return {"train": _AllBut(split, rows), "val": _Only(split, rows)}
+    return {"train": _AllBut(split, rows - np.arange(len(rows))), "val": _Only(split, rows)}
 
 
 def warn_of_overlap(hashes: dict[str, Array]) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from diffusion.data.cache import digest
 from diffusion.data.dataset import Data, Split, batches
+from diffusion.data.examples import in_units
 
 
 def _scored_bytes(split: Split, indices: Sequence[int]) -> Iterator[bytes]:
-    for _, batch in batches(split, indices):
+    for _, batch in batches(in_units(split, None, None), indices):
         yield from (row.double().numpy().tobytes() for row in batch.scored_values())
 
 
@@ -18,7 +19,7 @@ def example_hashes(split: Split, indices: Sequence[int]) -> list[str]:
 
 
 def content_fingerprint(data: Data, name: str, indices: Sequence[int] | None = None) -> str:
-    """Of what a split scores and in which units, however it is cut into windows and whatever trained the model."""
+    """Of what a split scores, however it is cut into windows and whatever trained the model."""
     split, content = data.splits[name], hashlib.sha256()
     for values in _scored_bytes(split, range(len(split)) if indices is None else indices):
         content.update(values)

@@ -84,6 +84,7 @@ class Estimate:
         if (draws := self.draws_error) is not None:
             metrics["test/bits_per_dim_se_draws"] = draws
             if (total := metrics.get("test/bits_per_dim_se")) is not None:
+                metrics["test/bits_per_dim_se"] = max(total, draws)  # few examples can agree by chance
                 metrics["test/bits_per_dim_se_data"] = math.sqrt(max(total**2 - draws**2, 0))
         return metrics
 

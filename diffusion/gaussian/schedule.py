@@ -24,7 +24,7 @@ class GaussianSchedule:
         if (index := first_true((beta <= 0) | (beta >= 1))) is not None:
             raise UserError(f"Every beta must lie strictly between 0 and 1, but betas[{index}] = {beta[index].item()}.")
         self._fill(beta, torch.log1p(-beta), torch.arange(1, len(beta) + 1, device="cpu").double() / len(beta))
-        prior_bits = self.prior_kl(torch.ones(()), dims=1).item() / math.log(2)
+        prior_bits = self.prior_kl(beta.new_ones(()), dims=1).item() / math.log(2)
         if prior_bits > LARGE_PRIOR_BITS:
             warnings.warn(
                 f"The schedule does not end in noise: its terminal KL adds up to {prior_bits:.3g} bits/dim to the "

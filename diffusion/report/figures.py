@@ -75,12 +75,15 @@ def risk_curves(rows: list[dict[str, float]]) -> Figure:
     """The risk, each objective's weights, and their product: the share of the objective that comes from each step."""
     figure, (of_risk, of_weight, of_share) = _panels(3)
     name = "log_snr" if "log_snr" in rows[0] else "mask_rate"
+    if name == "log_snr" and len(rows) > 1:
+        rows = rows[1:]  # step 1 is the decoder, which is no weighted risk if it has bins
     level, risk = (np.array([row.get(key, np.nan) for row in rows]) for key in (name, "risk"))
     marker = "o" if len(rows) < 30 else None
     of_risk.plot(level, risk, color="0.2", marker=marker)
     for key, label, colour in (("elbo_weight", "ELBO", BOUND_COLOUR), ("l_simple_weight", "L_simple", SIMPLE_COLOUR)):
         weight = np.array([row.get(key, np.nan) for row in rows])
         style: dict[str, Any] = {"color": colour, "label": label, "marker": marker}
+        style["linestyle"] = "-" if label == "ELBO" else "--"  # under some schedules the two coincide
         of_weight.plot(level, weight / weight.sum(), **style)
         of_share.plot(level, 100 * np.cumsum(weight * risk) / (weight * risk).sum(), **style)
     of_risk.set_title("risk (error of one dimension)")
@@ -92,6 +95,9 @@ def risk_curves(rows: list[dict[str, float]]) -> Figure:
             axes.invert_xaxis()
     for axes in (of_risk, of_weight) if name == "log_snr" else ():
         axes.set_yscale("log")
+    low, high = of_weight.get_ylim()
+    if name == "log_snr" and high < 10 * low:
+        of_weight.set_ylim(low / 3, high * 3)
     of_weight.legend(frameon=False)
     return figure
 

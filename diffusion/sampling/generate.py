@@ -19,13 +19,12 @@ from diffusion.gaussian.sampler import GaussianSampler
 from diffusion.masked.loss import MaskedLoss
 from diffusion.masked.sampler import MaskedSampler
 from diffusion.sampling.inpainting import known_and_free
-from diffusion.sampling.request import SampleRequest
+from diffusion.sampling.request import UNKNOWN_CLASS, SampleRequest
 from diffusion.sampling.text_start import TextStart
 from diffusion.support.progress import progress_bar
 from diffusion.tensors import to_device
 
 FRAMES, ANIMATED_SAMPLES = 40, 16
-UNKNOWN_CLASS = "none"
 
 
 @dataclass(frozen=True)

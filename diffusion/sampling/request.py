@@ -9,6 +9,7 @@ from diffusion.data.dataset import Data
 from diffusion.errors import UserError
 
 Finite = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+UNKNOWN_CLASS = "none"
 _NEEDS = {
     "a masked model": ("temperature", "top_p", "order"),
     "a Gaussian model": ("sampler",),
@@ -53,4 +54,4 @@ class SampleRequest:
     def shortcuts(self, is_masked: bool) -> list[str]:
         """The options under which the samples are not those of the model whose bound is reported."""
         inexact = {"guidance", "temperature", "top_p", "order", "sampler"} | (set() if is_masked else {"known"})
-        return [name for name in self._changed() if name in inexact]
+        return [name for name in self._changed() if name in inexact] + ["label"] * (self.label == UNKNOWN_CLASS)

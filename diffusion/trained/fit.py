@@ -27,6 +27,7 @@ class Fit:
 
     weights_hash: str
     examples: list[str]  # the hashes of those that it was fitted on
+    settings: dict[str, Any]  # its data and budget
     alphas: list[float] | None = None  # masked
     path: list[int] | None = None  # Gaussian: the steps that are kept, counted from 1
     variances: list[float] | None = None  # one for each of them

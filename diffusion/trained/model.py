@@ -24,7 +24,8 @@ from diffusion.sampling.request import SampleRequest
 from diffusion.trained import statement
 from diffusion.trained.export import write_export
 from diffusion.trained.fit import Fit, fitted_values, read_fit, require_fittable
-from diffusion.trained.held_out import DataChoice, HeldOut, choose_examples
+from diffusion.trained.held_out import HeldOut, choose_examples
+from diffusion.trained.reading import DataChoice
 from diffusion.trained.score import Score
 from diffusion.trained.stored import Stored
 from diffusion.trained.targets import call
@@ -99,7 +100,7 @@ class Model:
         self.require_scorable(passes, target_error, exact, paths, schedules)
         loss, chosen = self.loss, self.examples(data, split, limit)
         scorer = self._scorer(chosen, seed, batch_size)
-        notes = statement.caveats(self.stored, chosen) + statement.fit_overlap_notes(self.fitted, chosen.hashes)
+        notes = statement.caveats(self.stored, chosen) + statement.fit_overlap_notes(self.fitted, chosen)
         further: gap.Columns = {}
         with exact_float32():
             if exact and isinstance(loss, MaskedLoss):
@@ -166,10 +167,10 @@ class Model:
             raise UserError(f"A fit starts from the model's own chain, and this one has {name} changed.")
         if isinstance(self.loss, MaskedLoss):
             self._require_time_free("Fitting a schedule")
-        chosen = choose_examples(self.stored, data, split, limit, for_fitting=True)
+        chosen = self.examples(data, split or self.examples(data, None, 1).other_split, limit)
         with exact_float32():
             values = fitted_values(self._scorer(chosen, seed, batch_size), self.loss, steps, passes)
-        return Fit(self.weights_hash, chosen.hashes, **values)
+        return Fit(self.weights_hash, chosen.hashes, statement.fit_settings(chosen, passes, seed), **values)
 
     def sample(self, n: int = 16, *, steps: int | None = None, **options: Any) -> list[str] | NDArray:
         """Strings, or an array of the data's own shape and values. docs/sampling.md lists the options."""
@@ -188,10 +189,11 @@ class Model:
         write_export(Path(folder).expanduser(), self.denoiser, self.loss, self.stored)
 
     def examples(self, data: DataChoice, split: str | None, limit: int | None) -> HeldOut:
-        return choose_examples(self.stored, data, split, limit, for_fitting=False)
+        return choose_examples(self.stored, data, split, limit)
 
     def settings(self) -> dict[str, Any]:
-        return statement.model_settings(self.stored, self.loss, self.changes) | {"weights_hash": self.weights_hash}
+        settings = statement.model_settings(self.stored, self.loss, self.changes)
+        return settings | {"weights_hash": self.weights_hash} | ({"fit": self.fitted.settings} if self.fitted else {})
 
     @property
     def device(self) -> torch.device:

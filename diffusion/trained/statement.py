@@ -14,7 +14,7 @@ from diffusion.evaluation.gap import Columns
 from diffusion.gaussian.loss import GaussianLoss
 from diffusion.masked.loss import MaskedLoss
 from diffusion.trained.fit import Fit
-from diffusion.trained.held_out import HeldOut
+from diffusion.trained.held_out import WHOLE, HeldOut
 from diffusion.trained.score import Table
 from diffusion.trained.stored import Stored
 from diffusion.training.console import conditional_note
@@ -30,6 +30,10 @@ def model_settings(stored: Stored, loss: MaskedLoss | GaussianLoss, changes: dic
         for key, value in stored.config["schedule"].items()
     }
     steps = getattr(loss.schedule, "steps", "continuous")
+    if "schedule" in changes:
+        schedule = {"_target_": f"diffusion.masked.{changes['schedule']}_schedule", "steps": steps}
+    elif changes.keys() & {"steps", "fitted"}:
+        schedule = {"fitted" if "fitted" in changes else "evenly_spaced": steps, "from": schedule}
     described = {"family": stored.config["family"], "schedule": schedule, "steps": steps, "changes": changes}
     if isinstance(loss, GaussianLoss):
         described |= {
@@ -43,10 +47,14 @@ def model_settings(stored: Stored, loss: MaskedLoss | GaussianLoss, changes: dic
     return settings | described
 
 
+def _set_options(chosen: HeldOut) -> dict[str, Any]:
+    return {key: value for key, value in chosen.options.items() if value is not None}
+
+
 def data_settings(stored: Stored, chosen: HeldOut) -> dict[str, Any]:
     data = chosen.data
     settings = {
-        "data": {key: value for key, value in chosen.options.items() if value is not None},
+        "data": _set_options(chosen),
         "data_fingerprint": content_fingerprint(data, "test", chosen.indices),
         "split": chosen.split_name,
         "shape": list(data.shape),
@@ -73,14 +81,21 @@ def example_rows(chosen: HeldOut, estimate: Estimate, further: Columns) -> Table
     return [dict(zip(["example", "hash", *columns], row, strict=True)) for row in rows]
 
 
-def fit_overlap_notes(fit: Fit | None, hashes: list[str]) -> list[str]:
+def fit_settings(chosen: HeldOut, passes: int, seed: int) -> dict[str, Any]:
+    data = {"data": _set_options(chosen), "split": chosen.split_name, "source": chosen.source, "part": chosen.part}
+    return data | {"limit": len(chosen.indices), "passes": passes, "seed": seed}
+
+
+def fit_overlap_notes(fit: Fit | None, chosen: HeldOut) -> list[str]:
     """A few shared examples are the data's own copies. Many mean that it is the same data."""
-    fitted = set(fit.examples if fit else ())
-    shared = fitted.intersection(hashes)
-    if len(shared) > min(len(fitted), len(set(hashes))) / 2:
+    if fit is None:
+        return []
+    shared, parts = set(fit.examples) & set(chosen.hashes), {fit.settings["part"], chosen.part}
+    is_same_source = chosen.source == fit.settings["source"] != "" and (len(parts) == 1 or WHOLE in parts)
+    if is_same_source or len(shared) > len(set(fit.examples)) / 2:
         raise UserError(
-            f"The fit was made on {len(shared):,} of the examples that are to be scored, which would flatter the "
-            f"bound. Fit on other data, with fit.path= or fit.split=."
+            "The fit was made on the data that is to be scored, which would flatter the bound. "
+            "Fit on other data, with fit.path= or fit.split=."
         )
     return [f"{len(shared):,} of the scored examples were also fitted on."] * bool(shared)
 
@@ -88,7 +103,7 @@ def fit_overlap_notes(fit: Fit | None, hashes: list[str]) -> list[str]:
 def caveats(stored: Stored, chosen: HeldOut) -> list[str]:
     data, notes = chosen.data, []
     if chosen.is_training_data:
-        notes.append("The model was trained on these examples, so this is not a held-out figure.")
+        notes.append("The model was trained on these examples, or on most of them, so this is not a held-out figure.")
     if (selected_on := stored.origin.get("selected_on")) and selected_on == content_fingerprint(data, "test"):
         notes.append("This split also selected the weights (best.ckpt), which flatters the figure.")
     if data.conditions:

@@ -8,7 +8,8 @@ from PIL import Image
 from scipy import stats
 
 import diffusion
-from tests.commands import evaluate, refusal, summary
+from diffusion.data import from_arrays, text
+from tests.commands import TINY, evaluate, refusal, summary, train
 from tests.tiny_runs import TEXT
 
 
@@ -86,6 +87,38 @@ def test_it_says_when_the_split_chose_or_trained_the_weights(runs):
     assert "trained on these examples" in note
 
 
+def test_training_text_is_never_passed_off_as_held_out(runs, scored, tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    (tmp_path / "b.txt").write_text(TEXT[::-1][:200])
+    model = ["experiment=masked_text", *TINY, "model.depth=1", "model.absolute_positions=false", "data.length=8"]
+    files = [f"data.path={tmp_path / 'a.txt'}", f"data.test_path={tmp_path / 'b.txt'}"]
+    train(*model, *files, "data.val_limit=10", f"run_dir={tmp_path / 'run'}")
+    run = f"run={tmp_path / 'run'}"
+    assert "trained on these examples" in summary(scored(run, files[0], "limit=2"))["notes"][0]
+    assert column(scored(run, "split=val", "data.length=20") / "examples.csv", "dims").sum() == 80
+
+    fitted = scored(run, "split=val", "fit=true", "steps=2")
+    assert summary(fitted)["fit"]["split"] == "train" and summary(fitted)["schedule"]["fitted"] == 2
+    assert "Fit on other data" in refused(tmp_path, run, f"fitted={fitted}", "split=train", "data.length=7")
+    (tmp_path / "a.txt").write_text(TEXT[::-1])
+    assert "has changed since" in refused(tmp_path, run, "data.length=8")
+
+    (tmp_path / "moved.txt").write_text(TEXT)
+    moved = scored(f"run={runs['text']}", f"data.path={tmp_path / 'moved.txt'}", "split=val")
+    assert summary(moved)["test/nelbo"] == summary(scored(f"run={runs['text']}"))["test/nelbo"]
+
+
+def test_data_from_python_is_put_in_the_models_terms_or_refused(runs, tmp_path):
+    model, x = diffusion.load(runs["vectors"]), np.load(runs.root / "vectors.npy")
+    assert model.score(from_arrays(x)).metrics == model.score().metrics
+    model.score({"path": runs.root / "vectors.npy"}, limit=2).save(tmp_path / "saved")
+    with pytest.raises(diffusion.UserError, match="from_arrays"):
+        model.score(x)
+    (tmp_path / "a.txt").write_text(TEXT.replace("a", "z"))
+    with pytest.raises(diffusion.UserError, match="another tokenizer"):
+        diffusion.load(runs["text"]).score(text(tmp_path / "a.txt", tokenizer="chars", length=24))
+
+
 def test_a_paired_difference_is_scipys(runs, scored, tmp_path):
     masked = scored(f"run={runs['masked']}", "limit=40")
     against_folder = scored(f"run={runs['gaussian']}", "limit=40", f"against={masked}")
@@ -144,6 +177,7 @@ def test_the_exact_likelihood_lies_below_the_weighted_bound_and_the_elbo(runs, s
         ("timed", ["schedules=true"], "ignores t"),
         ("text", ["data.length=25"], "at most 24"),
         ("text", ["data.tokenizer=bytes"], "belongs to the model"),
+        ("text", ["data.val_fraction=0.8"], "would change which of the run's data is held out"),
         ("text", ["data.lenght=8"], "Did you mean data.length?"),
     ],
 )

@@ -1,0 +1,83 @@
+"""Lists the public interface. `python -m tests.public_interface` adds what is new to public_interface.txt."""
+
+import importlib
+import inspect
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+
+import yaml
+
+from diffusion.cli import evaluate, export, sample
+from diffusion.sampling.request import SampleRequest
+from tests.support import ROOT
+
+PINNED = Path(__file__).with_suffix(".txt")
+MODULES = ["", ".masked", ".gaussian", ".data", ".training", ".models.masked", ".models.gaussian", ".models.pretrained"]
+# Classes that users are handed, and do not construct.
+MEMBERS = {
+    "Model": "denoiser loss using score fit sample export",
+    "Score": "metrics settings notes tables difference save",
+    "Fit": "save",
+    "LossTerms": "objective nelbo prior steps decoder simple dims",
+    "Draws": "stratified for_examples",
+    "Data": "splits shape levels classes",
+    "Batch": "x scored padding labels",
+    "Split": "batch",
+    "UserError": "",
+}
+
+
+def _arguments(name, function):
+    """With its position, if it can be given by one."""
+    yield name
+    for place, argument in enumerate(inspect.signature(function).parameters.values()):
+        default = "" if argument.default is argument.empty else f"={argument.default!r}"
+        if argument.name != "self":
+            yield f"{name}({'*' if argument.kind is argument.KEYWORD_ONLY else place}: {argument.name}{default})"
+
+
+def _python():
+    for module in (importlib.import_module(f"diffusion{name}") for name in MODULES):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if name not in MEMBERS:
+                yield from _arguments(path, value)
+                yield from _arguments(f"{path}.forward", value.forward) if hasattr(value, "forward") else ()
+                continue
+            yield path
+            for member in MEMBERS[name].split():
+                if callable(found := getattr(value, member, None)):
+                    yield from _arguments(f"{path}.{member}", found)
+                elif found is not None or member in value.__annotations__:
+                    yield f"{path}.{member}"
+    yield from (f"diffusion.Model.sample({option.name}={option.default!r})" for option in fields(SampleRequest))
+
+
+def _commands():
+    yield from tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+    for command, module in (("eval", evaluate), ("sample", sample), ("export", export)):
+        yield from (f"diffusion-{command} {key}" for key in module.KEYS)
+
+
+def _configs():
+    for file in (ROOT / "configs").rglob("*.yaml"):
+        name, content = file.relative_to(ROOT / "configs").with_suffix(""), yaml.safe_load(file.read_text("utf-8"))
+        if len(name.parts) == 2:
+            yield f"config {name.parent}={name.name}"
+        for key, value in {} if name.parts[0] == "experiment" else content.items():
+            if key not in ("defaults", "hydra", "_target_"):
+                inner = [f"{key}.{one}" for one in value if one != "_target_"] if key == "loss" else [key]
+                yield from (f"config {name.as_posix()}: {one}" for one in inner)
+
+
+def current():
+    return {*_python(), *_commands(), *_configs()}
+
+
+def pinned():
+    return set(PINNED.read_text(encoding="utf-8").splitlines())
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(sorted(pinned() | current())) + "\n", encoding="utf-8")
