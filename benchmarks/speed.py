@@ -39,7 +39,8 @@ TARGETS = {
 
 @dataclass(frozen=True)
 class Sizes:
-    text: tuple[int, int, int, int]  # the race's width, depth, heads and batch
+    text: tuple[int, int, int, int]  # the race's baseline: width, depth, heads and batch
+    our_text: tuple[str, ...]  # on a CPU, the defaults
     unet: tuple[int, int, int]  # width, blocks and batch
     words: MaskedSize
     characters: MaskedSize
@@ -50,6 +51,7 @@ class Sizes:
 SIZES = {
     "cpu": Sizes(
         text=(128, 4, 4, 16),
+        our_text=(),
         unet=(32, 1, 16),
         words=MaskedSize(256, 4, 8, 256, 50_257),
         characters=MaskedSize(256, 4, 16, 128, 65),
@@ -58,6 +60,7 @@ SIZES = {
     ),
     "cuda": Sizes(
         text=(384, 6, 6, 256),
+        our_text=("model.width=384", "model.depth=6", "model.heads=6", "optimizer.lr=0.005", "optimizer.momentum=0.95"),
         unet=(128, 2, 128),
         words=MaskedSize(768, 12, 16, 1024, 50_257),
         characters=MaskedSize(768, 12, 128, 256, 65),
@@ -70,7 +73,7 @@ SIZES = {
 def measurements(options: argparse.Namespace, device: torch.device, peak: float) -> dict[str, Callable[[], Any]]:
     sizes = SIZES[device.type]
     (width, depth, heads, rows), (channels, blocks, images) = sizes.text, sizes.unet
-    transformer = [f"model.width={width}", f"model.depth={depth}", f"model.heads={heads}", f"trainer.batch_size={rows}"]
+    transformer = [*sizes.our_text, f"trainer.batch_size={rows}"]
     unet = [f"model.width={channels}", f"model.blocks={blocks}", f"trainer.batch_size={images}"]
     text = ["experiment=masked_text", f"data.path='{options.text}'", *transformer]
     pictures = ["experiment=gaussian_images", f"data.path='{options.images}'", *unet]

@@ -5,7 +5,7 @@ defaults:
   - model: transformer
   - family: masked  # Hydra reads this list from the end, and schedule and model need the choice
   - loss: elbo
-  - optimizer: adamw
+  - optimizer: muon
   - trainer: default
   - logger: wandb
   - experiment: null

@@ -38,6 +38,7 @@ class Transformer(nn.Module):
             length, width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing
         )
         self.embedding = nn.Embedding(vocab_size + 1, width)
+        nn.init.normal_(self.embedding.weight, std=0.25)  # small enough for the first updates to move it
         self.norm, self.head = nn.LayerNorm(width), zeroed(nn.Linear(width, vocab_size))
 
     def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None, labels: Tensor | None = None) -> Tensor:

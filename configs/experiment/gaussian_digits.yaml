@@ -9,4 +9,5 @@ defaults:
 model:
   dropout: 0.1
 trainer:
-  max_steps: 1250
+  max_steps: 800
+  val_every: 200

@@ -6,8 +6,10 @@ defaults:
   - override /schedule: log_snr
   - override /model: unet
 
+data:
+  val_limit: 1000
 trainer:
-  max_steps: 3000
+  max_steps: 1000
   batch_size: 16
-  val_every: 1000
-  val_passes: 4
+  val_every: 250
+  val_passes: 2

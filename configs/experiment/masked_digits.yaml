@@ -7,7 +7,6 @@ defaults:
 
 model:
   width: 64
-optimizer:
-  lr: 0.004
 trainer:
-  max_steps: 1000
+  max_steps: 800
+  val_every: 200

@@ -5,8 +5,12 @@ defaults:
   - override /data: text
   - override /model: transformer
 
+model:
+  width: 144
+  depth: 3
+  heads: 6
 trainer:
-  max_steps: 3000
+  max_steps: 3500
   batch_size: 16
-  val_every: 500
+  val_every: 1000
   val_passes: 4

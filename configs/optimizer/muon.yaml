@@ -1,7 +1,7 @@
 # Muon for the hidden matrices, and AdamW for the rest, at one learning rate.
 _target_: diffusion.training.muon
-lr: 0.005
-momentum: 0.9
+lr: 0.006
+momentum: 0.75  # for small batches and short runs; large ones usually want 0.95
 betas: [0.9, 0.99]
 weight_decay: 0.01
 eps: 1.0e-8

@@ -1,7 +1,7 @@
 max_steps: 2000  # optimizer steps, like every count here
 batch_size: 64  # global: shared among devices and micro-batches
 accumulation: 1  # micro-batches a step, on each device
-warmup_steps: 100
+warmup_steps: 20
 decay: inverse_sqrt  # or cosine or linear, which reach 0 at max_steps, or constant
 clip_norm: 1.0  # null for none
 ema_decay: 0.999

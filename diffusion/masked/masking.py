@@ -13,7 +13,8 @@ from diffusion.draws import Draws, invert_cdf
 from diffusion.masked.schedule import AnySchedule, ContinuousSchedule, MaskedSchedule
 
 MAX_SIMPLE_WEIGHT = 4.0
-_VARIANCE_FLOOR = 0.02  # what more masks do not average out, as a share of one token's variance
+_SHARED_VARIANCE = 0.02  # what more masks do not average out, as a share of one token's variance
+_SLACK = 0.1  # keeps the weight of a wholly masked row below 4
 _TABLE_CELLS = 2**22  # how much of the (count, step) table is in memory at once
 
 
@@ -87,13 +88,14 @@ class MaskSampler:
     def _table(self, length: int, favour_few: bool) -> tuple[Tensor, Tensor]:
         """The CDF that k is drawn from, and the importance weight of each k.
 
-        A mean over k masks has a variance like 1/k, so the few rows with a small k hold most of a batch's noise.
+        A mean over k of L has a variance like (1 - k/L)/k, so the rows with a small k hold most of a batch's noise.
         Drawing k in proportion to its standard deviation spreads that noise over more rows, each of less weight.
         """
         if (length, favour_few) not in self.tables:
             counts = torch.arange(1, length + 1, dtype=torch.float64)
             marginal = self.source.marginal(length) if isinstance(self.source, _StepDrawer) else torch.ones_like(counts)
-            spread = (1 / counts + _VARIANCE_FLOOR).sqrt() if favour_few else torch.ones_like(counts)
+            variance = (1 / counts + _SHARED_VARIANCE) * (1 + _SLACK - counts / length)
+            spread = variance.sqrt() if favour_few else torch.ones_like(counts)
             weight = (marginal * spread).sum() / marginal.sum() / spread
             self.tables[length, favour_few] = (marginal * spread).cumsum(0), weight
         return self.tables[length, favour_few]

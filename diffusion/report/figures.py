@@ -47,6 +47,11 @@ def _label_steps(axes: Axes, title: str) -> None:
 
 def training_curves(record: Record) -> Figure:
     figure, panels = _panels(2)
+    draw_training_curves(panels, record)
+    return figure
+
+
+def draw_training_curves(panels: Sequence[Axes], record: Record) -> None:
     for axes, (metric, title), colour in zip(panels, _TITLES.items(), (BOUND_COLOUR, SIMPLE_COLOUR), strict=True):
         steps, values = record.series(f"train/{metric}")
         axes.plot(steps, values, color="0.6", linewidth=1, label="training batches")
@@ -57,7 +62,6 @@ def training_curves(record: Record) -> Figure:
             axes.set_ylim(min(later) - 0.12 * spread, max(later) + 0.12 * spread)
         _label_steps(axes, title)
         axes.legend(frameon=False, loc="upper right")
-    return figure
 
 
 def term_curves(record: Record) -> Figure:

@@ -79,7 +79,7 @@ class _Muon(torch.optim.AdamW):
 def muon(
     model: nn.Module,
     lr: PositiveFloat,
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9,
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.75,
     betas: tuple[float, float] = (0.9, 0.99),
     weight_decay: NonNegativeFloat = 0.0,
     eps: PositiveFloat = 1e-8,

@@ -28,9 +28,10 @@ def test_a_preset_has_its_size(name):
     assert config["data"].get("length", shape[0]) == shape[0]
     with torch.device("meta"):
         denoiser, _ = build_model(config, Data({}, shape, levels, "", is_text=len(shape) == 1))
-    # The paper's Improved DDPM has twice our weights for the time embedding in each block.
-    tolerance = 0.06 if name == "improved_ddpm_cifar10" else 0.002
-    assert parameter_count(denoiser) / 1e6 == pytest.approx(millions, rel=tolerance)
+    size = parameter_count(denoiser)
+    if name == "improved_ddpm_cifar10":  # the paper's blocks have a scale beside each of our shifts
+        size += sum(parameter.numel() for key, parameter in denoiser.named_parameters() if ".shift." in key)
+    assert size / 1e6 == pytest.approx(millions, rel=0.002)
 
 
 @pytest.mark.parametrize("name", PRESETS)

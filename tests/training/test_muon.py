@@ -35,7 +35,7 @@ def test_it_is_pytorchs_muon_on_hidden_matrices_and_its_adamw_elsewhere():
     others = [parameter for parameter in theirs.parameters() if all(parameter is not one for one in hidden)]
     optimizers = [
         muon(ours, lr=0.01, weight_decay=0.5),
-        torch.optim.Muon(hidden, 0.01, weight_decay=0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(hidden, 0.01, weight_decay=0.5, momentum=0.75, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([one for one in others if one.ndim == 2], 0.01, (0.9, 0.99), weight_decay=0.5),
         torch.optim.AdamW([one for one in others if one.ndim == 1], 0.01, (0.9, 0.99), weight_decay=0),
     ]

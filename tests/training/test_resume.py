@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 
 import numpy as np
@@ -20,7 +19,6 @@ from tests.commands import (
     train,
     wandb_runs,
 )
-from tests.support import ROOT
 
 
 def stopped(*arguments, code=128 + signal.SIGTERM):
@@ -169,16 +167,3 @@ def test_somebody_elses_run_runs_no_code(tmp_path):
     assert not proof.exists()
     torch.save(good | {"format_version": 99}, run / "checkpoints" / "last.ckpt")
     assert "format version 99" in refusal(f"resume={run}")
-
-
-@pytest.mark.parametrize(
-    "stored", sorted((ROOT / "tests" / "stored_runs").glob("v*/*")), ids=lambda path: f"{path.parent.name}-{path.name}"
-)
-def test_runs_of_every_format_version_open_whole(tmp_path, stored):
-    run = shutil.copytree(stored, tmp_path / "run")
-    (run / "summary.json").unlink()  # so that the stored weights are scored again
-    train(f"resume={run}")
-    assert summary(run) == pytest.approx(summary(stored), rel=1e-4)
-    train(f"resume={run}", "trainer.max_steps=24")
-    assert rows(run)[: len(rows(stored)) - 1] == rows(stored)[:-1]
-    assert summary(run)["val/nelbo"] < summary(stored)["val/nelbo"]

@@ -8,5 +8,5 @@ defaults:
 optimizer:
   lr: 0.01
 trainer:
-  max_steps: 1000
+  max_steps: 500
   batch_size: 256

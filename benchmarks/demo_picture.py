@@ -1,0 +1,29 @@
+"""The README's picture: each demo run's samples, and its two curves.
+
+python benchmarks/demo_picture.py MASKED_RUN GAUSSIAN_RUN docs/demo.png
+"""
+
+import sys
+
+from matplotlib.figure import Figure
+
+import diffusion
+from diffusion.report.figures import draw_training_curves
+from diffusion.report.records import read_record
+from diffusion.sampling.pictures import overview
+from diffusion.training.folder import RunFolder
+
+
+def main(*runs: str, file: str) -> None:
+    figure = Figure(figsize=(10, 2.5 * len(runs)), layout="constrained")
+    for run, (samples, *curves) in zip(runs, figure.subplots(len(runs), 3, width_ratios=(2, 3, 3)), strict=True):
+        model = diffusion.load(run)
+        samples.imshow(overview(model.sample(25), model.stored.form))
+        samples.set_title(f"{model.stored.config['family']}_digits")
+        samples.set_axis_off()
+        draw_training_curves(curves, read_record(RunFolder(run)))
+    figure.savefig(file, dpi=100)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:-1], file=sys.argv[-1])
