@@ -8,7 +8,6 @@ defaults:
 model:
   width: 144
   depth: 3
-  heads: 6
 trainer:
   max_steps: 3500
   batch_size: 16

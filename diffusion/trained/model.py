@@ -174,6 +174,8 @@ class Model:
 
     def sample(self, n: int = 16, *, steps: int | None = None, **options: Any) -> list[str] | NDArray:
         """Strings, or an array of the data's own shape and values. docs/sampling.md lists the options."""
+        if options.get("animation"):
+            raise UserError("An animation is a file. Ask diffusion-sample for it.")
         batches = [batch.values for batch in self.using(steps=steps).generate(sample_request({"n": n, **options}))]
         return [text for batch in batches for text in batch] if self.stored.form.tokenizer else np.concatenate(batches)
 
