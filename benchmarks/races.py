@@ -24,7 +24,7 @@ from diffusion.trained.assembly import build_data
 from diffusion.training.folder import Config
 from diffusion.training.hardware import uses_bfloat16
 
-LEARNING_RATES = (0.0003, 0.001, 0.003)
+LEARNING_RATES = {"masked": (0.0003, 0.001, 0.003), "gaussian": (0.001, 0.003, 0.01)}
 
 
 class OurRun:
@@ -63,10 +63,10 @@ def race(
 ) -> dict[str, dict[str, Any]]:
     config = config_of(*overrides)
     data, batch_size = build_data(config), config["trainer"]["batch_size"]
-    ours, results = OurRun(config, data, device), {}
+    ours, rates, results = OurRun(config, data, device), LEARNING_RATES[config["family"]], {}
     for name, make_peer in peers.items():
         peer, learner, counter = make_peer(data).to(device), learner_of(config, data, device), itertools.count()
-        training = PeerTraining(peer, LEARNING_RATES[0], 1000, uses_bfloat16("auto", device))
+        training = PeerTraining(peer, rates[0], 1000, uses_bfloat16("auto", device))
         step_seconds = interleaved(
             {
                 "peer": lambda t=training, c=counter: t.step(ours.stream[next(c)][0][0].x.to(device)),
@@ -76,7 +76,7 @@ def race(
         )
         sizes, steps = require_same_size(learner.module.denoiser, peer), math.ceil(seconds / step_seconds["peer"])
         train = functools.partial(peer_result, functools.partial(make_peer, data), data, batch_size)
-        tried = [train(rate, steps, device, out / "peers" / f"{name}-{rate}.json") for rate in LEARNING_RATES]
+        tried = [train(rate, steps, device, out / "peers" / f"{name}-{rate}.json") for rate in rates]
         best = min(tried, key=lambda result: result["bits_per_dim"])
         our_steps, peer_seconds = (
             ours.steps_to(best["bits_per_dim"], int(best["steps"])),

@@ -5,11 +5,8 @@ defaults:
   - override /data: text
   - override /model: transformer
 
-model:
-  width: 144
-  depth: 3
 trainer:
-  max_steps: 3500
+  max_steps: 3000
   batch_size: 16
   val_every: 1000
   val_passes: 4

@@ -9,7 +9,7 @@ from diffusion.models.gaussian import Transformer
 
 class Faulty(Transformer):
     def __init__(self, shape):
-        super().__init__(shape, width=8, depth=1, heads=1, dropout=0.1)
+        super().__init__(shape, width=16, depth=1, heads=1, dropout=0.1)
         self.calls = {True: 0, False: 0}
 
     def forward(self, z, t):

@@ -17,10 +17,12 @@ def is_finite(state):
     return all(tensor.isfinite().all() for tensor in tensors)
 
 
-@pytest.mark.parametrize("optimizer", ["diffusion.training.adamw", "torch.optim.AdamW"])
+@pytest.mark.parametrize(
+    "optimizer", ["optimizer=muon", "optimizer=adamw", "optimizer=adamw optimizer._target_=torch.optim.AdamW"]
+)
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_a_non_finite_step_leaves_the_weights_as_they_were(tmp_path, monkeypatch, capsys, vectors, fault, optimizer):
-    command = [*vectors, f"optimizer._target_={optimizer}"]
+    command = [*vectors, *optimizer.split()]
     train(*command, "trainer.max_steps=4", f"run_dir={tmp_path / 'before'}")
     monkeypatch.setenv("FAULT", f"{fault} 5 5 0")
     train(*command, "trainer.max_steps=5", f"run_dir={tmp_path / 'run'}")

@@ -83,7 +83,7 @@ def test_any_other_change_is_refused_with_the_difference_and_nothing_is_touched(
     run = tmp_path / "run"
     train(*vectors, f"run_dir={run}")
     before, resume = snapshot(run), [f"resume={run}", "allow_code=true"]
-    assert "optimizer.lr: 0.002 -> 0.1" in refusal(*vectors, f"run_dir={run}", "optimizer.lr=0.1")
+    assert "optimizer.lr: 0.006 -> 0.1" in refusal(*vectors, f"run_dir={run}", "optimizer.lr=0.1")
     assert "seed: 0 -> 1" in refusal(*resume, "seed=1")
     assert "trainer.batch_size: 16 -> 8" in refusal(*resume, "trainer.batch_size=8")
     assert "loss.objective: elbo -> simple" in refusal(*resume, "loss=simple")

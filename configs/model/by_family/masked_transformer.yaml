@@ -1,6 +1,6 @@
 _target_: diffusion.models.masked.Transformer
-width: 128
-depth: 4
+width: 144
+depth: 3
 heads: 4
 dropout: 0.0
 time_conditioning: false
