@@ -41,6 +41,7 @@ class Draws:
     quantile: Tensor  # (batch,) float64 in [0, 1): picks each row's noise level
     seeds: tuple[int, ...]  # the rest of the noise: one seed a row, or one for the whole batch
     passes: int = 1  # how many such batches are averaged into one estimate for each example
+    is_held_out: bool = False  # then the strata lie within each example, and not across the batch
 
     @classmethod
     def stratified(cls, batch: int, generator: torch.Generator | None = None) -> "Draws":
@@ -64,7 +65,7 @@ class Draws:
         """
         keys = [(seed, "example", index, replicate) for index in indices]
         quantiles = torch.stack([_stratified(passes, seeded(*key)) for key in keys], dim=1)
-        return [cls(quantiles[n], tuple(derive_seed(*key, n) for key in keys), passes) for n in range(passes)]
+        return [cls(quantiles[n], tuple(derive_seed(*key, n) for key in keys), passes, True) for n in range(passes)]
 
     @classmethod
     def for_samples(cls, seed: int, indices: Sequence[int]) -> "Draws":

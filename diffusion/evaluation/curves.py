@@ -25,7 +25,7 @@ _DECODER_VALUES = 2**20  # plenty for one number
 
 
 def measure_count_curve(scorer: Scorer, vocab_size: int, passes: int) -> CountCurve:
-    passes, loss = max(passes, 2), MaskedLoss(linear_schedule(None), vocab_size)  # then k is uniform
+    loss = MaskedLoss(linear_schedule(None), vocab_size)  # then k is uniform
     drawn: list[Drawn] = []
     (columns,) = scorer.replicates(loss, 1, passes, "Risk curve", lambda terms: drawn.append(terms.drawn))
 

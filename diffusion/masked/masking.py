@@ -104,7 +104,7 @@ class MaskSampler:
         counts, weights = torch.empty_like(lengths), torch.empty_like(draws.quantile)
         for length in lengths.unique().tolist():
             # The few strata of a held-out example would not even out the weights.
-            cdf, weight = self._table(length, self.favour_few and draws.passes == 1)
+            cdf, weight = self._table(length, self.favour_few and not draws.is_held_out)
             rows = lengths == length
             index = invert_cdf(cdf, draws.quantile[rows])
             counts[rows], weights[rows] = index + 1, weight[index]

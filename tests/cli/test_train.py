@@ -42,7 +42,8 @@ def test_every_pairing_trains_and_shows_both_numbers(tmp_path, capsys, experimen
         "experiment=masked_digits schedule=custom schedule.alphas=[1,0.4,0] trainer.precision=bf16-mixed",
         "experiment=gaussian_digits loss=hybrid loss.clip=true loss.prediction=epsilon trainer.decay=cosine",
         "experiment=gaussian_digits schedule=custom schedule.betas=[0.1,0.999] loss.variance=[0.1,0.2]",
-        "experiment=gaussian_digits optimizer=adamw ~optimizer.betas optimizer._target_=torch.optim.Adam trainer.clip_norm=null",
+        "experiment=gaussian_digits optimizer=adamw ~optimizer.betas optimizer._target_=torch.optim.Adam",
+        "experiment=gaussian_digits trainer.clip_norm=null",
         "experiment=masked_text model=unet data.length=16 data.val_limit=8",
     ],
 )

@@ -94,8 +94,8 @@ def test_any_other_change_is_refused_with_the_difference_and_nothing_is_touched(
     assert "has changed since" in refusal(*resume, "trainer.max_steps=20")
     assert snapshot(run) == before
 
-    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("lr: 0.002", "lr: 0.5"))
-    assert "optimizer.lr: 0.002 -> 0.5" in refusal(*resume)
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("lr: 0.006", "lr: 0.5"))
+    assert "optimizer.lr: 0.006 -> 0.5" in refusal(*resume)
 
 
 def test_a_run_and_its_data_may_move(tmp_path, vectors):
