@@ -59,7 +59,8 @@ def draw_training_curves(panels: Sequence[Axes], record: Record) -> None:
         # The first steps would flatten all that follows.
         later = values[len(values) // 10 :] + held_out
         if len(values) >= 10 and (spread := np.ptp(later)) > 0:
-            axes.set_ylim(min(later) - 0.12 * spread, max(later) + 0.12 * spread)
+            band = 2 * record.latest("val").get(f"val/{metric}_se", 0)
+            axes.set_ylim(min(later) - band - 0.08 * spread, max(later) + band + 0.08 * spread)
         _label_steps(axes, title)
         axes.legend(frameon=False, loc="upper right")
 
