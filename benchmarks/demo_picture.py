@@ -18,7 +18,7 @@ def main(*runs: str, file: str) -> None:
     figure = Figure(figsize=(10, 2.5 * len(runs)), layout="constrained")
     for run, (samples, *curves) in zip(runs, figure.subplots(len(runs), 3, width_ratios=(2, 3, 3)), strict=True):
         model = diffusion.load(run)
-        samples.imshow(overview(model.sample(25), model.stored.form))
+        samples.imshow(overview(model.sample(16), model.stored.form))
         samples.set_title(f"{model.stored.config['family']}_digits")
         samples.set_axis_off()
         draw_training_curves(curves, read_record(RunFolder(run)))

@@ -47,7 +47,7 @@ def overview(values: NDArray, form: Data, span: NDArray | None = None) -> Image.
 
 def _grid(images: list[Image.Image], columns: int | None) -> Image.Image:
     columns = columns or math.ceil(math.sqrt(len(images)))
-    zoom, gap = max(64 // max(images[0].size), 1), 2
+    zoom, gap = max(64 // max(images[0].size), 1), 8
     width, height = (side * zoom for side in images[0].size)
     size = columns * (width + gap) + gap, math.ceil(len(images) / columns) * (height + gap) + gap
     sheet = Image.new("RGB", size, _GROUND)

@@ -50,7 +50,6 @@ def test_intervals_cover_the_known_answer_95_times_in_100(family):
         found = metrics["test/bits_per_dim"]
         covers_population += abs(found - bits.mean()) < 1.96 * metrics["test/bits_per_dim_se"]
         covers_examples += abs(found - bits[rows].mean()) < 1.96 * metrics["test/bits_per_dim_se_draws"]
-    print(family, covers_population, covers_examples)
     low, high = stats.binom.interval(0.999, 200, 0.95)
     assert low <= covers_population <= high and low <= covers_examples <= high
 
