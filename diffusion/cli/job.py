@@ -76,7 +76,7 @@ def run_job(cfg: DictConfig) -> float:
         config = with_pretrained(config, [typed.lstrip("+~").partition("=")[0] for typed in hydra.overrides.task])
         return _run(config, folder)["val/bits_per_dim"]
     except Exception as error:
-        if is_sweep:  # so that the sweep's table can list the job
+        if is_sweep and not folder.summary.exists():  # for the sweep's table; a finished run is left as it is
             message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             with suppress(UserError, TypeError):
                 write_json(folder.failure, {"message": message, "config": config})

@@ -34,6 +34,14 @@ def test_a_sample_depends_on_the_seed_and_its_number_alone(runs, name):
     assert not np.array_equal(first, model.sample(5, seed=4))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["masked_classes", "learned", "pairs", "vectors"])
+def test_a_gpu_scores_as_the_cpu_does_and_samples(runs, name):
+    on_cpu, on_gpu = (diffusion.load(runs[name], device=device) for device in ("cpu", "cuda"))
+    assert on_gpu.score(limit=8).metrics == pytest.approx(on_cpu.score(limit=8).metrics, rel=1e-3, abs=1e-4)
+    assert len(on_gpu.using(fitted=on_gpu.fit(steps=3, limit=8)).sample(4)) == 4
+
+
 def test_vectors_come_back_in_their_own_units(runs, tmp_path):
     sample(f"run={runs['vectors']}", "n=300", "batch_size=128", "animation=true", "steps=4", f"out={tmp_path}")
     assert np.load(tmp_path / "samples.npy").mean(0) == pytest.approx([100, -3], rel=0.1)

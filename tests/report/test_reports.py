@@ -76,6 +76,7 @@ def test_a_sweep_ends_with_a_table_that_keeps_its_failed_job(tmp_path, capsys):
     assert "width must be" in Page(tmp_path / "report.html").text
     report(tmp_path)
     assert sorted(Page(tmp_path / "report.html").links) == ["./0/report.html", "./2/report.html"]
+    assert "other settings" in refusal(*command, "seed=1") and not (tmp_path / "0" / "failure.json").exists()
 
 
 def test_only_like_is_ranked_with_like_and_l_simple_only_within_a_schedule(runs, tmp_path, capsys):
