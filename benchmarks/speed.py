@@ -20,9 +20,8 @@ from matplotlib.figure import Figure
 from peers import GaussianPeer, MaskedPeer
 from races import race
 from steps import MaskedSize
-from timing import peak_flops_per_second
 
-from diffusion.training.hardware import enable_fast_kernels
+from diffusion.training.hardware import enable_fast_kernels, keep_freed_memory
 
 # Each ratio's label and target. All are the peer's time over ours.
 TARGETS = {
@@ -62,15 +61,15 @@ SIZES = {
         text=(384, 6, 6, 256),
         our_text=("model.width=384", "model.depth=6", "model.heads=6", "optimizer.lr=0.005", "optimizer.momentum=0.95"),
         unet=(128, 2, 128),
-        words=MaskedSize(768, 12, 16, 1024, 50_257),
-        characters=MaskedSize(768, 12, 128, 256, 65),
-        growth=MaskedSize(768, 12, 16, 256, 5_000),
+        words=MaskedSize(768, 12, 8, 1024, 50_257),
+        characters=MaskedSize(768, 12, 64, 256, 65),
+        growth=MaskedSize(768, 12, 8, 256, 5_000),
         sampled=4,
     ),
 }
 
 
-def measurements(options: argparse.Namespace, device: torch.device, peak: float) -> dict[str, Callable[[], Any]]:
+def measurements(options: argparse.Namespace, device: torch.device) -> dict[str, Callable[[], Any]]:
     sizes = SIZES[device.type]
     (width, depth, heads, rows), (channels, blocks, images) = sizes.text, sizes.unet
     transformer = [*sizes.our_text, f"trainer.batch_size={rows}"]
@@ -89,12 +88,10 @@ def measurements(options: argparse.Namespace, device: torch.device, peak: float)
     return {
         "masked_race": lambda: race(text, masked_peers, options.seconds, device, options.out),
         "gaussian_races": lambda: race(pictures, gaussian_peers, options.seconds, device, options.out),
-        "word_step": lambda: {"word_step": steps.masked_step(sizes.words, device, peak, with_memory=True)},
-        "character_step": lambda: {"character_step": steps.masked_step(sizes.characters, device, peak, False)},
+        "word_step": lambda: {"word_step": steps.masked_step(sizes.words, device, rounds=9)},
+        "character_step": lambda: {"character_step": steps.masked_step(sizes.characters, device, rounds=61)},
         "sampling": lambda: {"sampling": steps.masked_sampling(replace(sizes.words, batch=sizes.sampled), device)},
-        "unet_step": lambda: {
-            "unet_step": steps.unet_step(unet_peer((1, 28, 28), False), unet, (1, 28, 28), device, peak)
-        },
+        "unet_step": lambda: {"unet_step": steps.unet_step(unet_peer((1, 28, 28), False), unet, (1, 28, 28), device)},
         "loop": lambda: {"loop": steps.loop_overhead(text, device)},
         "growth": lambda: {"growth": steps.growth(sizes.growth, device)},
     }
@@ -109,7 +106,7 @@ def plot(results: dict[str, Any], file: Path) -> None:
         axes.plot(target, label, "k|", markersize=20)
         axes.annotate(f"  {ratio:.2f}×", (max(ratio, target), label), va="center")
     axes.axvline(1, color="0.6", linewidth=1)
-    axes.margins(x=0.12)
+    axes.margins(x=0.16)
     axes.set(title=results["machine"]["device"], xlabel="times faster than the baseline (| is the target)")
     figure.savefig(file, dpi=120)
 
@@ -125,8 +122,8 @@ def main() -> None:
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     enable_fast_kernels(device.type)
-    file, peak = options.out / "speed.json", peak_flops_per_second(device)
-    available = measurements(options, device, peak)
+    keep_freed_memory()  # as train.py does; the baselines in this process gain from it too
+    file, available = options.out / "speed.json", measurements(options, device)
     for name in set(options.only or ()) - available.keys():
         parser.error(f"There is no measurement {name}. Choose from: {', '.join(available)}.")
     options.out.mkdir(parents=True, exist_ok=True)
@@ -134,12 +131,12 @@ def main() -> None:
     processor = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     results["machine"] = {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else processor,
-        "peak_gflops": peak / 1e9,
         **{package: version(package) for package in ("torch", "transformers", "diffusers")},
     }
     for name in options.only or available:
         results |= available[name]()
         file.write_text(json.dumps(results, indent=2) + "\n")
+        torch.cuda.empty_cache()  # for the contenders that have processes of their own
     plot(results, options.out / "speed.png")
     for name, (label, target) in TARGETS.items():
         if name in results:

@@ -4,6 +4,8 @@ import itertools
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
@@ -11,7 +13,7 @@ from unittest import mock
 import torch
 from ours import config_of, learner_of, parameter_count, require_same_size
 from peers import GaussianPeer, MaskedPeer, PeerTraining
-from timing import Step, flops, interleaved, now, peak_megabytes
+from timing import OwnProcess, Step, flops, interleaved, large_product, now
 
 from diffusion.cli.train import main as train
 from diffusion.data.dataset import Batch, Data
@@ -19,7 +21,7 @@ from diffusion.draws import Draws
 from diffusion.masked.sampler import MaskedSampler
 from diffusion.trained.assembly import build_data, build_model
 from diffusion.trained.targets import build
-from diffusion.training.hardware import uses_bfloat16
+from diffusion.training.hardware import enable_fast_kernels, keep_freed_memory, uses_bfloat16
 from diffusion.training.learner import Learner
 from diffusion.training.outputs import Outputs
 
@@ -59,43 +61,59 @@ def _peer_step(peer: MaskedPeer | GaussianPeer, x: torch.Tensor, device: torch.d
 
 
 def masked_contender(name: str, size: MaskedSize, device: torch.device) -> Step:
-    """`name` is peer, or the optimizer of our side."""
-    if name == "peer":
+    """`name` is peer, peer_with_our_heap, or the optimizer of our side."""
+    enable_fast_kernels(device.type)
+    if name != "peer":
+        keep_freed_memory()
+    if name.startswith("peer"):
         return _peer_step(size.peer(), size.tokens(), device)
     return _our_step(size.learner(device, name), size.tokens())
 
 
-def _compared(steps: dict[str, Step], rounds: int, peak: float) -> Result:
-    seconds, counted = interleaved(steps, rounds), {name: flops(step) for name, step in steps.items()}
-    shares = {name: counted[name] / seconds[name] / peak for name in steps}
-    return {"seconds": seconds, "flops": counted, "share_of_peak": shares}
+def _compared(steps: Mapping[str, Step], rounds: int, device: torch.device) -> Result:
+    timed = {**steps, "peak": large_product(device)}
+    seconds = interleaved(timed, rounds)
+    result: Result = {"seconds": {name: seconds[name] for name in steps}}
+    # Before the FLOPs are counted, which takes memory of its own.
+    result["megabytes"] = {name: one.peak_megabytes() for name, one in steps.items() if isinstance(one, OwnProcess)}
+    counted = {name: flops(step) for name, step in timed.items()}
+    rates = {name: counted[name] / seconds[name] for name in timed}
+    shares = {name: rates[name] / rates["peak"] for name in steps}
+    return result | {"flops": counted, "peak_gflops": rates["peak"] / 1e9, "share_of_peak": shares}
 
 
-def masked_step(size: MaskedSize, device: torch.device, peak: float, with_memory: bool) -> Result:
+@contextmanager
+def _apart(contenders: Mapping[str, tuple[str, MaskedSize]], device: torch.device) -> Iterator[dict[str, OwnProcess]]:
+    with ExitStack() as stack:
+        yield {
+            key: stack.enter_context(closing(OwnProcess(masked_contender, *contender, device)))
+            for key, contender in contenders.items()
+        }
+
+
+def masked_step(size: MaskedSize, device: torch.device, rounds: int) -> Result:
     """The ratio has AdamW on both sides. Muon's step does more, so the races judge it."""
     with torch.device("meta"):
         peer = size.peer()
-    result: Result = require_same_size(size.learner(device, "adamw").module.denoiser, peer)
-    steps = {name: masked_contender(name, size, device) for name in ("peer", "adamw", "muon")}
-    result |= _compared(steps, 7 if with_memory else 21, peak)
-    result["ratio"], result["ratio_with_muon"] = (
-        result["seconds"]["peer"] / result["seconds"][one] for one in ("adamw", "muon")
-    )
-    if with_memory:
-        del steps
-        result["megabytes"] = {name: peak_megabytes(masked_contender, name, size, device) for name in ("peer", "adamw")}
-        result["memory_ratio"] = result["megabytes"]["adamw"] / result["megabytes"]["peer"]
-    return result
+    result: Result = require_same_size(size.learner(torch.device("cpu"), "adamw").module.denoiser, peer)
+    names = ["peer", "adamw", "muon"] + ["peer_with_our_heap"] * (device.type == "cpu")
+    with _apart({name: (name, size) for name in names}, device) as steps:
+        result |= _compared(steps, rounds, device)
+    seconds, megabytes = result["seconds"], result["megabytes"]
+    return result | {
+        "ratio": seconds["peer"] / seconds["adamw"],
+        "ratio_with_muon": seconds["peer"] / seconds["muon"],
+        "ratio_with_equal_heaps": seconds.get("peer_with_our_heap", seconds["peer"]) / seconds["adamw"],
+        "memory_ratio": megabytes["adamw"] / megabytes["peer"],
+    }
 
 
-def unet_step(
-    peer: GaussianPeer, overrides: list[str], shape: tuple[int, ...], device: torch.device, peak: float
-) -> Result:
+def unet_step(peer: GaussianPeer, overrides: list[str], shape: tuple[int, ...], device: torch.device) -> Result:
     """The ratio is of FLOPs a second."""
     config = config_of("experiment=gaussian_images", "optimizer=adamw", *overrides)
     x = torch.randint(256, (config["trainer"]["batch_size"], *shape), dtype=torch.uint8)
     ours = _our_step(learner_of(config, Data({}, shape, 256, ""), device), x)
-    result = _compared({"peer": _peer_step(peer, x, device), "adamw": ours}, 31, peak)
+    result = _compared({"peer": _peer_step(peer, x, device), "adamw": ours}, 61, device)
     return result | {"ratio": result["share_of_peak"]["adamw"] / result["share_of_peak"]["peer"]}
 
 
@@ -127,8 +145,8 @@ def growth(base: MaskedSize, device: torch.device) -> Result:
     sizes = {"base": base} | {
         name: replace(base, **{name: 10 * getattr(base, name)}) for name in ("length", "vocab_size", "steps")
     }
-    seconds = interleaved({name: masked_contender("adamw", size, device) for name, size in sizes.items()}, 7)
-    megabytes = {name: peak_megabytes(masked_contender, "adamw", size, device) for name, size in sizes.items()}
+    with _apart({name: ("adamw", size) for name, size in sizes.items()}, device) as steps:
+        seconds, megabytes = interleaved(steps, 7), {name: step.peak_megabytes() for name, step in steps.items()}
     return {
         name: {"time": seconds[name] / seconds["base"], "memory": megabytes[name] / megabytes["base"]} for name in sizes
     }

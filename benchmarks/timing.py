@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -35,29 +36,60 @@ def interleaved(steps: Mapping[str, Step], rounds: int, warm_up: int = 2) -> dic
 
 def flops(step: Step) -> int:
     """Of the matrix products and convolutions."""
+    if isinstance(step, OwnProcess):
+        return step.flops()
     with FlopCounterMode(display=False) as counter:
         step()
     return counter.get_total_flops()
 
 
-def peak_flops_per_second(device: torch.device) -> float:
+def large_product(device: torch.device) -> Step:
+    """What sets the peak."""
     size, dtype = 1536 if device.type == "cpu" else 8192, torch.bfloat16 if uses_bfloat16("auto", device) else None
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(interleaved({"product": lambda: left @ right}, 3)["product"] for _ in range(3))
+    return lambda: left @ right
 
 
 def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _peak_of(make_step: Callable[..., Step], arguments: tuple[Any, ...]) -> int:
+def _serve(pipe: Connection, make_step: Callable[..., Step], arguments: tuple[Any, ...]) -> None:
     before, step = _resident("VmRSS"), make_step(*arguments)
-    for _ in range(3):
-        step()
-    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident("VmHWM") - before
+    while True:
+        if (request := pipe.recv()) == "step":
+            step()
+            pipe.send(now())
+        elif request == "flops":
+            pipe.send(flops(step))
+        else:
+            pipe.send(torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident("VmHWM") - before)
 
 
-def peak_megabytes(make_step: Callable[..., Step], *arguments: Any) -> float:
-    """Weights, optimizer and activations, in a process of its own. Linux only."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_peak_of, (make_step, arguments)) / 1e6
+class OwnProcess:
+    """A step that runs in a process of its own. In a shared one, one side would reuse the other's heap. Linux only."""
+
+    def __init__(self, make_step: Callable[..., Step], *arguments: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, make_step, arguments), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def _ask(self, request: str) -> Any:
+        self.pipe.send(request)
+        return self.pipe.recv()
+
+    def __call__(self) -> None:
+        self._ask("step")
+
+    def flops(self) -> int:
+        return self._ask("flops")
+
+    def peak_megabytes(self) -> float:
+        """Weights, optimizer and activations."""
+        return self._ask("memory") / 1e6
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()

@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from .layers import zeroed
+from .lookup import lookup_if_cheaper
 from .transformer import TransformerBackbone
 from .unet import UNetBackbone, image_shape
 
@@ -47,7 +48,9 @@ class Transformer(nn.Module):
     def hidden_at(
         self, z: Tensor, t: Tensor, positions: Tensor, padding: Tensor | None = None, labels: Tensor | None = None
     ) -> Tensor:
-        return self.norm(self.backbone(self.embedding(z), t, labels, padding, positions))
+        # Only in training, so that an example's score is rounded alike in a batch of any size.
+        lookup = lookup_if_cheaper(self.embedding, z) if self.training else None
+        return self.norm(self.backbone(self.embedding(z), t, labels, padding, positions, lookup))
 
     def output_layer(self) -> nn.Linear:
         return self.head

@@ -6,19 +6,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from .layers import Conditioning, require_positive, run_block, zeroed
-
-
-def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
-    """(2, len(positions), head_width / 2): the cosines and sines of rotary positions (Su et al., 2021)."""
-    frequencies = 10_000 ** -(torch.arange(0, head_width, 2, device=positions.device) / head_width)
-    angles = positions[:, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()])
-
-
-def rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """`x` is (batch, length, heads, head_width), and each entry of its first half pairs with one of the second."""
-    cos, sin = rotary.to(x.dtype)[:, :, None]
-    return torch.addcmul(x * cos.tile(2), x.roll(x.shape[-1] // 2, -1), torch.cat([-sin, sin], dim=-1))
+from .lookup import Lookup
+from .rotary import rotary_angles, rotate
 
 
 @torch.no_grad()
@@ -42,17 +31,31 @@ class Block(nn.Module):
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         look_at_neighbours(self.qkv, heads)
-        self.attention_out = zeroed(nn.Linear(width, width))
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), zeroed(nn.Linear(4 * width, width)))
+        # GELU and further biases learn no faster, and cost passes over the widest tensors and a stored copy of one.
+        self.attention_out = zeroed(nn.Linear(width, width, bias=False))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width, bias=False),
+            nn.ReLU(inplace=True),
+            zeroed(nn.Linear(4 * width, width, bias=False)),
+        )
         self.dropout = nn.Dropout(dropout)
         self.modulation = zeroed(nn.Linear(condition_width, 4 * width)) if condition_width else None
 
     def forward(
-        self, x: Tensor, condition: Tensor | None, rotary: Tensor, visible: Tensor | None, wanted: Tensor | None
+        self,
+        x: Tensor,
+        condition: Tensor | None,
+        rotary: Tensor,
+        visible: Tensor | None,
+        wanted: Tensor | None,
+        lookup: Lookup | None,
     ) -> Tensor:
         """With `wanted`, which indexes the flattened positions, all that follows attention runs only there."""
         first, second = self.modulation(condition)[:, None].chunk(2, dim=-1) if self.modulation else (None, None)
-        qkv = self.qkv(_modulate(self.attention_norm(x), first))
+        if lookup is not None and first is None:
+            qkv = lookup.projected(x, self.attention_norm, self.qkv)
+        else:
+            qkv = self.qkv(_modulate(self.attention_norm(x), first))
         q, k, v = rearrange(qkv, "b l (part heads d) -> b l part heads d", part=3, heads=self.heads).unbind(2)
         q, k, v = (part.transpose(1, 2) for part in (rotate(q, rotary), rotate(k, rotary), v))
         attended = rearrange(F.scaled_dot_product_attention(q, k, v, attn_mask=visible), "b heads l d -> b l (heads d)")
@@ -97,15 +100,23 @@ class TransformerBackbone(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads, dropout, self.conditioning.width) for _ in range(depth))
 
     def forward(
-        self, x: Tensor, t: Tensor, labels: Tensor | None, padding: Tensor | None = None, wanted: Tensor | None = None
+        self,
+        x: Tensor,
+        t: Tensor,
+        labels: Tensor | None,
+        padding: Tensor | None = None,
+        wanted: Tensor | None = None,
+        lookup: Lookup | None = None,
     ) -> Tensor:
-        """(batch, length, width), or (len(wanted), width)."""
+        """(batch, length, width), or (len(wanted), width). `lookup` is where `x` came from."""
         if self.positions is not None:
-            x = x + self.positions[: x.shape[1]]
+            positions = self.positions[: x.shape[1]]
+            x, lookup = x + positions, lookup and lookup.plus_positions(positions)
         condition = self.conditioning(t, labels)
         rotary = rotary_angles(torch.arange(x.shape[1], device=x.device), self.head_width)
         visible = None if padding is None else ~padding[:, None, None, :]
         for number, block in enumerate(self.blocks, 1):
             only = wanted if number == len(self.blocks) else None
-            x = run_block(block, self.activation_checkpointing, x, condition, rotary, visible, only)
+            x = run_block(block, self.activation_checkpointing, x, condition, rotary, visible, only, lookup)
+            lookup = None
         return x

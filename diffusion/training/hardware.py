@@ -1,6 +1,8 @@
 """Choosing the device and the precision from what the machine has."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,6 +38,14 @@ def enable_fast_kernels(accelerator: str) -> None:
     if accelerator == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a step's activations back to the system, and faulting them in again costs a tenth of a CPU's step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # as mallopt(3) numbers them
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it takes
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from diffusion.training.console import final_table
 from diffusion.training.continuation import require_continuable, require_same_config
 from diffusion.training.experiment import Experiment
 from diffusion.training.folder import RunFolder
-from diffusion.training.hardware import enable_fast_kernels, pick_accelerator
+from diffusion.training.hardware import enable_fast_kernels, keep_freed_memory, pick_accelerator
 from diffusion.training.learner import Learner
 from diffusion.training.loop import Loop
 from diffusion.training.outputs import Outputs
@@ -30,6 +30,8 @@ def train(experiment: Experiment, place: Place, run_dir: Path, on_finish: Callab
         )
     accelerator = pick_accelerator(settings.accelerator)
     enable_fast_kernels(accelerator)
+    if accelerator == "cpu":
+        keep_freed_memory()
     world = World(place, accelerator)
     if len(set(world.gather(experiment.data.fingerprint))) > 1:
         raise UserError("The nodes have different data at the same path. Give them all the same files.")
