@@ -15,7 +15,7 @@ model:
   dropout: 0.05
   absolute_positions: false
 optimizer:
-  lr: 0.0003
+  lr: 0.0005
   betas: [0.9, 0.999]
   weight_decay: 0.03
 trainer:
@@ -24,6 +24,7 @@ trainer:
   accumulation: 2  # meant for one 80 GB GPU: divide it by the number of devices
   warmup_steps: 2000
   decay: cosine
+  clip_norm: null
   ema_decay: 0.9999
   log_every: 200
   val_every: 10000
