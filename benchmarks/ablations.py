@@ -13,7 +13,7 @@ from torch import nn
 
 from diffusion.data.stream import TrainingStream
 from diffusion.trained.assembly import build_data
-from diffusion.training.hardware import keep_freed_memory
+from diffusion.training.hardware import keep_freed_memory, pick_device
 
 Change = Callable[[nn.Module], None]
 COMMON = ["", "seed=1", *(f"optimizer=adamw optimizer.lr={rate}" for rate in (0.001, 0.003, 0.01))]
@@ -35,7 +35,7 @@ def random_output_layers(denoiser: nn.Module) -> None:
 
 
 def bound_after(steps: int, overrides: list[str], change: Change | None) -> float:
-    config, device = config_of(*overrides), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    config, device = config_of(*overrides), pick_device()
     data = build_data(config)
     learner = learner_of(config, data, device)
     if change is not None:
@@ -66,4 +66,6 @@ def main(text: str, images: str) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -12,11 +12,12 @@ from diffusion.data.stream import TrainingStream
 from diffusion.evaluation.estimate import Scorer, estimate
 from diffusion.support.progress import progress_bar
 from diffusion.terms import DiffusionLoss
-from diffusion.training.hardware import uses_bfloat16
+from diffusion.training.hardware import exact_float32, uses_bfloat16
 
 Peer = MaskedPeer | GaussianPeer
 
 
+@exact_float32()
 def held_out_bound(loss: DiffusionLoss, denoiser: torch.nn.Module, data: Data, device: torch.device) -> float:
     """Bits/dim on the same validation examples and the same noise for everyone."""
     split = data.splits["val"]

@@ -18,6 +18,7 @@ from peer_runs import Peer, held_out_bound, peer_result
 from peers import PeerTraining
 from timing import interleaved
 
+from diffusion.data.cache import digest
 from diffusion.data.dataset import Data
 from diffusion.data.stream import TrainingStream
 from diffusion.trained.assembly import build_data
@@ -25,6 +26,7 @@ from diffusion.training.folder import Config
 from diffusion.training.hardware import uses_bfloat16
 
 LEARNING_RATES = {"masked": (0.0003, 0.001, 0.003), "gaussian": (0.001, 0.003, 0.01)}
+_MOST_EPOCHS = 50
 
 
 class OurRun:
@@ -76,12 +78,13 @@ def race(
         )
         sizes, steps = require_same_size(learner.module.denoiser, peer), math.ceil(seconds / step_seconds["peer"])
         train = functools.partial(peer_result, functools.partial(make_peer, data), data, batch_size)
-        tried = [train(rate, steps, device, out / "peers" / f"{name}-{rate}.json") for rate in rates]
+        setup = digest([data.fingerprint, sizes["peer_parameters"], batch_size, seconds, device.type])
+        tried = [train(rate, steps, device, out / "peers" / f"{name}-{rate}-{setup}.json") for rate in rates]
         best = min(tried, key=lambda result: result["bits_per_dim"])
-        our_steps, peer_seconds = (
-            ours.steps_to(best["bits_per_dim"], int(best["steps"])),
-            best["steps"] * step_seconds["peer"],
-        )
+        if (epochs := best["steps"] * batch_size / len(data.splits["train"])) > _MOST_EPOCHS:
+            print(f"The {name} baseline saw its data {epochs:.0f} times, and may have overfitted. Give more data.")
+        our_steps = ours.steps_to(best["bits_per_dim"], int(best["steps"]))
+        peer_seconds = best["steps"] * step_seconds["peer"]
         results[f"{name}_race"] = sizes | {
             "ratio": peer_seconds / (our_steps * step_seconds["ours"]) if our_steps else 0.0,
             "peer_runs": tried,

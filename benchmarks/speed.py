@@ -21,7 +21,7 @@ from peers import GaussianPeer, MaskedPeer
 from races import race
 from steps import MaskedSize
 
-from diffusion.training.hardware import enable_fast_kernels, keep_freed_memory
+from diffusion.training.hardware import enable_fast_kernels, keep_freed_memory, pick_device
 
 # Each ratio's label and target. All are the peer's time over ours.
 TARGETS = {
@@ -113,14 +113,14 @@ def plot(results: dict[str, Any], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--images", type=Path, required=True)
+    parser.add_argument("--text", type=Path, required=True, help="a text file; on a GPU, one of 100 MB or more")
+    parser.add_argument("--images", type=Path, required=True, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--out", type=Path, default=Path("runs/speed"))
     parser.add_argument("--seconds", type=float, default=300, help="of training for each baseline run")
     parser.add_argument("--only", nargs="+", help="names of measurements; the others keep their earlier results")
     options = parser.parse_args()
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = pick_device()
     enable_fast_kernels(device.type)
     keep_freed_memory()  # as train.py does; the baselines in this process gain from it too
     file, available = options.out / "speed.json", measurements(options, device)

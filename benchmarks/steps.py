@@ -21,7 +21,7 @@ from diffusion.draws import Draws
 from diffusion.masked.sampler import MaskedSampler
 from diffusion.trained.assembly import build_data, build_model
 from diffusion.trained.targets import build
-from diffusion.training.hardware import enable_fast_kernels, keep_freed_memory, uses_bfloat16
+from diffusion.training.hardware import enable_fast_kernels, exact_float32, keep_freed_memory, uses_bfloat16
 from diffusion.training.learner import Learner
 from diffusion.training.outputs import Outputs
 
@@ -129,6 +129,7 @@ def _dense_ancestral_loop(peer: MaskedPeer, size: MaskedSize, device: torch.devi
             z[revealed], probabilities = torch.multinomial(probabilities[revealed], 1)[:, 0], None
 
 
+@exact_float32()  # as diffusion-sample runs
 def masked_sampling(size: MaskedSize, device: torch.device) -> Result:
     learner, peer, x = size.learner(device, "adamw"), size.peer().to(device).eval(), size.tokens()
     sampler, counter = MaskedSampler(learner.module.loss.schedule, size.vocab_size), itertools.count()

@@ -21,8 +21,11 @@ def private_caches(tmp_path_factory):
     os.environ.update({name: str(root / name.lower()) for name in names})
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+@pytest.fixture(autouse=True)
+def gpus_for_marked_tests_only(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("diffusion.training.hardware.cuda_devices", lambda: 0)
+    elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
 

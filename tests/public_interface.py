@@ -26,6 +26,7 @@ MEMBERS = {
     "Split": "batch",
     "UserError": "",
 }
+SCHEDULE_MEMBERS = {"masked": "steps alpha", "gaussian": "steps alpha beta alpha_bar beta_tilde"}
 
 
 def _arguments(name, function):
@@ -51,7 +52,11 @@ def _python():
                     yield from _arguments(f"{path}.{member}", found)
                 elif found is not None or member in value.__annotations__:
                     yield f"{path}.{member}"
-    yield from (f"diffusion.Model.sample({option.name}={option.default!r})" for option in fields(SampleRequest))
+    options = [option for option in fields(SampleRequest) if option.name != "animation"]  # that is a file
+    yield from (f"diffusion.Model.sample({option.name}={option.default!r})" for option in options)
+    for family, tables in SCHEDULE_MEMBERS.items():
+        schedule = importlib.import_module(f"diffusion.{family}").linear_schedule()
+        yield from (f"{type(schedule).__name__}.{name}" for name in tables.split() if hasattr(schedule, name))
 
 
 def _commands():
@@ -68,7 +73,7 @@ def _configs():
         for key, value in {} if name.parts[0] == "experiment" else content.items():
             if key not in ("defaults", "hydra", "_target_"):
                 inner = [f"{key}.{one}" for one in value if one != "_target_"] if key == "loss" else [key]
-                yield from (f"config {name.as_posix()}: {one}" for one in inner)
+                yield from (f"config {name.as_posix().replace('/by_family', '')}: {one}" for one in inner)
 
 
 def current():

@@ -40,10 +40,7 @@ def everything(split):
 
 def scored_values(split):
     """Each example's scored tokens, or all its values."""
-    batch = everything(split)
-    keep = torch.ones_like(batch.x, dtype=torch.bool) if batch.scored is None else batch.scored
-    keep = keep if batch.padding is None else keep & ~batch.padding
-    return [row[flags].tolist() for row, flags in zip(batch.x, keep, strict=True)]
+    return [row.tolist() for row in everything(split).scored_values()]
 
 
 def contents(data):

@@ -21,7 +21,7 @@ optimizer:
 trainer:
   max_steps: 1000000
   batch_size: 512
-  accumulation: 2  # meant for one 80 GB GPU: divide it by the number of devices
+  accumulation: 2  # meant for one 80 GB GPU; more devices need less
   warmup_steps: 2000
   decay: cosine
   clip_norm: null

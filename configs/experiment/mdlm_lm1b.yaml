@@ -21,7 +21,6 @@ optimizer:
 trainer:
   max_steps: 1000000
   batch_size: 512
-  accumulation: 1  # meant for one 80 GB GPU: divide it by the number of devices
   warmup_steps: 2500
   decay: constant
   ema_decay: 0.9999

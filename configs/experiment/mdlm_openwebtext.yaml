@@ -21,7 +21,7 @@ optimizer:
 trainer:
   max_steps: 1000000
   batch_size: 512
-  accumulation: 8  # meant for one 80 GB GPU: divide it by the number of devices
+  accumulation: 8  # meant for one 80 GB GPU; more devices need less
   warmup_steps: 2500
   decay: constant
   ema_decay: 0.9999

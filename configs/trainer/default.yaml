@@ -14,8 +14,8 @@ checkpoint_every: null  # further checkpoints, between validations
 samples: 16  # written at every validation; 0 for none
 sample_steps: 50
 
-accelerator: auto  # cuda or cpu
+accelerator: auto  # cuda (or gpu), or cpu
 devices: 1  # on this machine; auto takes every GPU
-precision: auto  # 32-true or bf16-mixed
+precision: auto  # bf16-mixed, or 32-true (or 32), which also turns TF32 off
 workers: 0  # loader processes for each device
 compile: false

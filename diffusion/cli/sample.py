@@ -47,7 +47,7 @@ _PRINTED_SAMPLES = 4
 
 
 def sample(options: Options) -> None:
-    from diffusion.sampling.files import as_one_text, write_samples
+    from diffusion.sampling.files import FORMAT_VERSION, as_one_text, write_samples
     from diffusion.sampling.quality import Judge
     from diffusion.support.storage import write_json
     from diffusion.trained.model import sample_request
@@ -67,7 +67,7 @@ def sample(options: Options) -> None:
     metrics = judge.metrics(texts) if judge else {}
     shortcuts = request.shortcuts(is_masked=model.stored.config["family"] == "masked")
     used = {"request": asdict(request), "shortcuts": shortcuts, "judge": options.get("judge")}
-    write_json(folder / "summary.json", metrics | model.settings() | used)
+    write_json(folder / "summary.json", metrics | model.settings() | used | {"format_version": FORMAT_VERSION})
 
     if texts:
         shown = as_one_text(texts[:_PRINTED_SAMPLES], form)

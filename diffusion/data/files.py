@@ -132,9 +132,8 @@ def _standard_split(files: list[DataFile], kind: FileKind, has_own_val: bool) ->
             inside = DataFile(file.path, file.folders[depth + 1 :])
             groups.setdefault(_SPLIT_WORDS[file.folders[depth].lower()], []).append(inside)
         else:
-            groups.setdefault(None if kind.is_one_example(file.path) else split_named_in(file.path.name), []).append(
-                file
-            )
+            split = None if kind.is_one_example(file.path) else split_named_in(file.path.name)
+            groups.setdefault(split, []).append(file)
     if "train" not in groups or (None in groups and (has_own_val or len(groups) == 2)):
         return {"train": files}
     if None in groups:

@@ -55,9 +55,8 @@ class MaskedSampler:
                 denoiser, z[on_device], t, masked[rows] if self.by_confidence else due, uniform, given
             )
             if self.by_confidence:
-                due = chance.cpu().argsort(dim=1, descending=True, stable=True).argsort(dim=1) < due.sum(
-                    1, keepdim=True
-                )
+                ranks = chance.cpu().argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+                due = ranks < due.sum(1, keepdim=True)
             z = z.index_copy(0, on_device, torch.where(to_device(due, x.device), tokens, z[on_device]))
             masked[rows] &= ~due
             on_step(z, 1 - masked.sum().item() / free.sum().item())

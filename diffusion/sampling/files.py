@@ -11,6 +11,7 @@ from diffusion.sampling.generate import Generated
 from diffusion.sampling.pictures import as_image, is_image, overview, save_animation, save_picture
 from diffusion.support.storage import write_errors_explained, write_text
 
+FORMAT_VERSION = 1
 _OVERVIEW_VALUES = 2**22
 
 

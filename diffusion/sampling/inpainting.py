@@ -29,10 +29,9 @@ def _read(key: str, given: Any, shape: tuple[int, ...], white: int | None) -> ND
     values = np.asarray(given)
     if values.ndim == 3 and values.shape != shape and values.shape == (*shape[1:], shape[0]):
         values = values.transpose(2, 0, 1)
+    example = values[0] if values.ndim > len(shape) and len(values) == 1 else values
     try:
-        return np.broadcast_to(values[0] if values.ndim > len(shape) and len(values) == 1 else values, shape).astype(
-            float
-        )
+        return np.broadcast_to(example, shape).astype(float)
     except ValueError as error:
         raise UserError(f"{key} must be numbers in the model's shape {shape}; got {values.shape}.") from error
 

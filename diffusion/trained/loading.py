@@ -17,6 +17,7 @@ from diffusion.trained.model import Model
 from diffusion.trained.stored import Stored
 from diffusion.training.checkpoint import load_checkpoint
 from diffusion.training.folder import RunFolder
+from diffusion.training.hardware import pick_device
 from diffusion.training.trust import require_trusted
 
 
@@ -34,7 +35,7 @@ def load(
     """
     require_choice("checkpoint", checkpoint, ("last", "best"))
     require_choice("weights", weights, ("ema", "raw"))
-    place, folder = _device(device), RunFolder(path)
+    place, folder = pick_device(device), RunFolder(path)
     if is_export(folder.path):
         if (checkpoint, weights) != ("last", "ema"):
             raise UserError(
@@ -56,7 +57,7 @@ def load(
 
 def load_pretrained(name: str | os.PathLike[str], *, device: str | torch.device = "auto") -> Model:
     """A diffusers DDPM or a transformers masked language model, by its name on the hub or its folder."""
-    place, name = _device(device), str(Path(name).expanduser()) if Path(name).expanduser().is_dir() else str(name)
+    place, name = pick_device(device), str(Path(name).expanduser()) if Path(name).expanduser().is_dir() else str(name)
     found = pretrained.describe(name)
     defaults = {"seed": 0, "conditional": False, "schedule": {"_target_": "diffusion.masked.linear_schedule"}}
     config = defaults | found.sections
@@ -64,18 +65,6 @@ def load_pretrained(name: str | os.PathLike[str], *, device: str | torch.device 
         denoiser, loss = build_model(config, found.form)
     pretrained.load_weights(name, denoiser)
     return Model(denoiser.to(place).eval(), loss, Stored(config, found.form, {"pretrained": name}))
-
-
-def _device(requested: str | torch.device) -> torch.device:
-    if requested == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(requested)
-    except RuntimeError as error:
-        raise UserError(f"device={requested} is not a device. Use auto, cpu, cuda or cuda:N.") from error
-    if device.type != "cpu" and not (device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()):
-        raise UserError(f"device={requested}: PyTorch finds no such CUDA device, and others lack float64. Use cpu.")
-    return device
 
 
 def _checkpoint_file(folder: RunFolder, checkpoint: str) -> Path:

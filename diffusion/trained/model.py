@@ -195,7 +195,8 @@ class Model:
 
     def settings(self) -> dict[str, Any]:
         settings = statement.model_settings(self.stored, self.loss, self.changes)
-        return settings | {"weights_hash": self.weights_hash} | ({"fit": self.fitted.settings} if self.fitted else {})
+        settings |= {"device": self.device.type, "weights_hash": self.weights_hash}
+        return settings | ({"fit": self.fitted.settings} if self.fitted else {})
 
     @property
     def device(self) -> torch.device:
@@ -203,6 +204,7 @@ class Model:
 
     @property
     def weights_hash(self) -> str:
+        """Never cached, since the caller may go on training `denoiser`."""
         return weights_hash(self.denoiser.state_dict())
 
     @cached_property

@@ -41,7 +41,8 @@ class Score:
         """
         other = other if isinstance(other, Score) else read_score(Path(other).expanduser())
         require_same_examples(self.hashes, other.hashes)
-        if (ours := self.settings["conditional_on"]) != (theirs := other.settings["conditional_on"]):
+        ours, theirs = (" and ".join(score.settings["conditional_on"]) for score in (self, other))
+        if ours != theirs:
             raise UserError(
                 f"One bound is conditional on {ours or 'nothing'} and the other on {theirs or 'nothing'}, "
                 f"so they are not of the same quantity."

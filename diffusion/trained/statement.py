@@ -59,7 +59,7 @@ def data_settings(stored: Stored, chosen: HeldOut) -> dict[str, Any]:
         "split": chosen.split_name,
         "shape": list(data.shape),
         "levels": data.levels,
-        "conditional_on": " and ".join(data.conditions),
+        "conditional_on": list(data.conditions),
     }
     if data.is_text:
         settings["length"] = data.shape[0]

@@ -1,4 +1,7 @@
-"""Whether a command may go on with the run that is in its folder."""
+"""Whether a command may go on with the run that is in its folder.
+
+A key that is added to the configs must be filled in for stored ones, or every older run would count as another.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +10,7 @@ from diffusion.errors import UserError
 from diffusion.training.checkpoint import Checkpoint
 from diffusion.training.folder import Config, RunFolder
 
-# These leave what is learned as it is. The data may move, since its fingerprint must still match.
+# These leave what is learned as it is, but for rounding. The data may move, since its fingerprint must still match.
 FREE_KEYS = (
     "run_dir",
     "logger",
@@ -15,6 +18,7 @@ FREE_KEYS = (
     "trainer.accelerator",
     "trainer.devices",
     "trainer.accumulation",
+    "trainer.precision",
     "trainer.workers",
     "trainer.compile",
     "trainer.log_every",

@@ -11,15 +11,29 @@ import torch
 from diffusion.errors import UserError
 
 
+def cuda_devices() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def pick_accelerator(requested: str) -> str:
     """CUDA or the CPU. Apple's MPS has no float64, which the binned decoder needs."""
-    if requested in ("cuda", "gpu") and not torch.cuda.is_available():
+    if requested in ("cuda", "gpu") and not cuda_devices():
         raise UserError(f"trainer.accelerator={requested}, but PyTorch finds no CUDA device. Use auto or cpu.")
-    return "cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu"
+    return "cuda" if requested != "cpu" and cuda_devices() else "cpu"
+
+
+def pick_device(requested: str | torch.device = "auto") -> torch.device:
+    try:
+        device = torch.device(pick_accelerator("auto") if requested == "auto" else requested)
+    except RuntimeError as error:
+        raise UserError(f"device={requested} is not a device. Use auto, cpu, cuda or cuda:N.") from error
+    if device.type != "cpu" and not (device.type == "cuda" and (device.index or 0) < cuda_devices()):
+        raise UserError(f"device={requested}: PyTorch finds no such CUDA device, and others lack float64. Use cpu.")
+    return device
 
 
 def pick_device_count(requested: int | str, accelerator: str) -> int:
-    available = torch.cuda.device_count() if accelerator == "cuda" else 1
+    available = cuda_devices() if accelerator == "cuda" else 1
     if isinstance(requested, str):
         return available
     if accelerator == "cuda" and requested > available:
@@ -34,9 +48,11 @@ def uses_bfloat16(precision: str | int, device: torch.device) -> bool:
     return precision == "bf16-mixed"
 
 
-def enable_fast_kernels(accelerator: str) -> None:
+def enable_fast_kernels(accelerator: str, precision: str | int = "auto") -> None:
     if accelerator == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
+        allows_tf32 = precision not in ("32-true", 32)
+        torch.set_float32_matmul_precision("high" if allows_tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = allows_tf32
         torch.backends.cudnn.benchmark = True
 
 

@@ -21,6 +21,7 @@ from diffusion.evaluation.score import score_examples
 from diffusion.support.storage import read_json, write_csv, write_json
 from diffusion.training.checkpoint import save_checkpoint
 from diffusion.training.folder import Config, RunFolder
+from diffusion.training.hardware import exact_float32
 from diffusion.training.learner import Learner
 from diffusion.training.previews import write_preview
 from diffusion.training.progress import Progress
@@ -97,9 +98,8 @@ class Loop:
             return {}
 
         self._collect_records()
-        row = {"step": step, "train/lr": self.learner.learning_rate(step - 1)} | self.progress.training_metrics(
-            self.data
-        )
+        row = {"step": step, "train/lr": self.learner.learning_rate(step - 1)}
+        row |= self.progress.training_metrics(self.data)
         if validates and not signal_number:
             for split in ("val", "test") if is_last and "test" in self.data.splits else ("val",):
                 row |= self._score(split)
@@ -140,9 +140,11 @@ class Loop:
         kept = f"{self.folder.last} is the last good checkpoint" if self.folder.last.exists() else "Nothing was saved"
         return UserError(
             f"The loss or its gradient has been non-finite since step {step}, so the run stops. {kept}. "
-            f"Try a lower optimizer.lr, a longer trainer.warmup_steps, or trainer.precision=32-true."
+            f"Start a new run with a lower optimizer.lr or a longer trainer.warmup_steps. "
+            f"On a GPU, you can also resume with trainer.precision=32-true."
         )
 
+    @exact_float32()
     def _score(self, name: str) -> Metrics:
         """The EMA weights in float32, on noise that is the same for every run. Empty if a stop cut it short."""
         split, settings, world = self.data.splits[name], self.settings, self.world
@@ -171,6 +173,7 @@ class Loop:
             world.on_first(lambda: write_csv(self.folder.risk_curve, profile.curve_rows()))
         return held_out_metrics(everyone, name, self.data)
 
+    @exact_float32()
     def _preview(self) -> Path | None:
         learner = self.learner
         model = learner.average.model, learner.module.loss

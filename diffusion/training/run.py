@@ -29,7 +29,7 @@ def train(experiment: Experiment, place: Place, run_dir: Path, on_finish: Callab
             f"{place.ranks} device(s) times trainer.accumulation={settings.accumulation}."
         )
     accelerator = pick_accelerator(settings.accelerator)
-    enable_fast_kernels(accelerator)
+    enable_fast_kernels(accelerator, settings.precision)
     if accelerator == "cpu":
         keep_freed_memory()
     world = World(place, accelerator)

@@ -104,6 +104,8 @@ class World:
         # Looking for unused parameters also keeps DDP from reordering its buckets after the first step, which would
         # make a resumed run round differently. On a GPU it would wait for the device.
         ddp = DDPStrategy(timeout=_PATIENCE, find_unused_parameters=accelerator == "cpu")
+        if accelerator == "cuda" and place.ranks > 1:  # Fabric builds DDP on a side stream on purpose
+            torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         self.fabric = Fabric(
             accelerator=accelerator,
             strategy=ddp if place.ranks > 1 else "auto",

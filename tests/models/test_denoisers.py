@@ -102,6 +102,16 @@ def test_compiles_without_a_graph_break(family, kind):
         torch.testing.assert_close(compiled(x, t, positions), model.hidden_at(x, t, positions))
 
 
+def test_a_traced_backward_pass_gives_the_same_gradients_for_any_number_of_masks():
+    model, _, x = pairing("masked", "Transformer")
+    torch.compiler.reset()
+    compiled = torch.compile(model.hidden_at, fullgraph=True, backend="aot_eager")
+    for count in (8, 24):
+        hidden = [run(x, torch.ones(24), torch.arange(count) * 5) for run in (compiled, model.hidden_at)]
+        gradients = [torch.autograd.grad(one.sin().sum(), list(model.backbone.parameters())) for one in hidden]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
 def test_unet_at_the_ddpm_papers_settings_has_its_size():
     with torch.device("meta"):
         model = gaussian.UNet((3, 32, 32), width=128, multipliers=(1, 2, 2, 2), blocks=2, attention_levels=(1,))
