@@ -59,8 +59,8 @@ def compare(experiment: str, path: str, steps: int, variants: Sequence[str | Cha
 
 def main(text: str, images: str) -> None:
     keep_freed_memory()
-    starts = [heads_that_start_uniform, unit_embeddings, random_output_layers]
-    compare("masked_text", text, 400, [*COMMON, "loss.favour_few_masks=false", *starts])
+    masked = ["loss.favour_few_masks=false", heads_that_start_uniform, unit_embeddings]
+    compare("masked_text", text, 400, [*COMMON, *masked])
     gaussian = ["model.noise_features=false", "schedule=linear", random_output_layers]
     compare("gaussian_images", images, 200, [*COMMON, *gaussian])
 

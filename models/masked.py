@@ -40,7 +40,7 @@ class Transformer(nn.Module):
         )
         self.embedding = nn.Embedding(vocab_size + 1, width)
         nn.init.normal_(self.embedding.weight, std=0.25)  # small enough for the first updates to move it
-        self.norm, self.head = nn.LayerNorm(width), zeroed(nn.Linear(width, vocab_size))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab_size)
 
     def forward(self, z: Tensor, t: Tensor, padding: Tensor | None = None, labels: Tensor | None = None) -> Tensor:
         return self.head(self.norm(self.backbone(self.embedding(z), t, labels, padding)))

@@ -32,11 +32,12 @@ class Block(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         look_at_neighbours(self.qkv, heads)
         # GELU and further biases learn no faster, and cost passes over the widest tensors and a stored copy of one.
-        self.attention_out = zeroed(nn.Linear(width, width, bias=False))
+        # Output layers that start at zero, which help the U-Net, slow a transformer down.
+        self.attention_out = nn.Linear(width, width, bias=False)
         self.mlp = nn.Sequential(
             nn.Linear(width, 4 * width, bias=False),
             nn.ReLU(inplace=True),
-            zeroed(nn.Linear(4 * width, width, bias=False)),
+            nn.Linear(4 * width, width, bias=False),
         )
         self.dropout = nn.Dropout(dropout)
         self.modulation = zeroed(nn.Linear(condition_width, 4 * width)) if condition_width else None

@@ -26,7 +26,7 @@ def assert_mean(samples, expected, sigmas=4.5):
 
 
 def randomised(model, scale=0.1):
-    """Output layers start at zero, which would hide most of a network from a test."""
+    """Some layers start at zero, which would hide most of a network from a test."""
     noise = generator(1)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -14,7 +14,8 @@ every_stored = pytest.mark.parametrize(
 
 
 @every_stored
-def test_a_stored_run_scores_reports_and_goes_on(tmp_path, stored):
+def test_a_stored_run_scores_reports_and_goes_on(tmp_path, monkeypatch, stored):
+    monkeypatch.chdir(stored)  # where its data is
     run, stored = shutil.copytree(stored / "run", tmp_path / "run"), stored / "run"
     report(run)
     assert f"{summary(stored)['val/bits_per_dim']:.4f}" in (run / "report.html").read_text(encoding="utf-8")
@@ -27,7 +28,8 @@ def test_a_stored_run_scores_reports_and_goes_on(tmp_path, stored):
 
 
 @every_stored
-def test_a_stored_export_and_fit_give_the_stored_evaluation(stored):
+def test_a_stored_export_and_fit_give_the_stored_evaluation(monkeypatch, stored):
+    monkeypatch.chdir(stored)
     model = diffusion.load(stored / "export", device="cpu").using(fitted=stored / "eval")
     difference = model.score(limit=8).difference(stored / "eval")
     assert difference["test/difference_bits_per_dim"] == pytest.approx(0, abs=1e-3)
