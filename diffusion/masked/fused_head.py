@@ -17,11 +17,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         logits, nats = F.linear(hidden, weight, bias), []
         for chunk, target in zip(logits.split(chunk_size), targets[:, None].split(chunk_size), strict=True):
-            log_probability = at_least_float32(chunk).log_softmax(1)
-            at_target = log_probability.gather(1, target)
-            nats.append(-at_target[:, 0])
-            # The gradient, softmax - one-hot, takes the place of the logits.
-            chunk.copy_(log_probability.exp_().scatter_(1, target, at_target.expm1()))
+            # The gradient, softmax - one-hot, takes the place of the logits. In float32 nothing is copied.
+            values = at_least_float32(chunk)
+            at_target = values.sub_(values.amax(1, keepdim=True)).gather(1, target)
+            total = values.exp_().sum(1, keepdim=True)
+            log_probability = at_target - total.log()
+            nats.append(-log_probability[:, 0])
+            chunk.copy_(values.div_(total).scatter_(1, target, log_probability.expm1()))
         ctx.save_for_backward(hidden, weight, logits)
         return torch.cat(nats)
 
