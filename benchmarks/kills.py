@@ -25,7 +25,7 @@ COMMAND = [
     str(Path(__file__).resolve().parent.parent / "train.py"),
     *("experiment=gaussian_digits", "model.width=16", "trainer.batch_size=16", "trainer.accumulation=2"),
     *("trainer.workers=2", "trainer.max_steps=600", "trainer.log_every=3", "trainer.val_every=25"),
-    *("trainer.val_passes=2", "trainer.checkpoint_every=1", *sys.argv[1:]),
+    *("trainer.val_passes=1", "trainer.sample_steps=2", "trainer.checkpoint_every=1", *sys.argv[1:]),
 ]
 
 
@@ -42,10 +42,10 @@ def finish(folder: RunFolder) -> None:
         sys.exit(errors)
 
 
-def kill_at_random(folder: RunFolder, chance: random.Random) -> None:
-    """Timed from when the run opens its folder, since nearly all that comes before is imports."""
+def kill_at_random(folder: RunFolder, chance: random.Random, after: Path) -> None:
+    """Timed from when the run writes the file `after`, since nearly all that comes before is imports."""
     began, process = time.time(), start(folder)
-    while not (folder.config.exists() and folder.config.stat().st_mtime > began):
+    while not (after.exists() and after.stat().st_mtime > began):
         if process.poll() is not None:
             sys.exit(f"The run ended by itself:\n{process.communicate()[1]}")
         time.sleep(0.005)
@@ -58,7 +58,8 @@ def main(root: Path) -> None:
     whole, killed, chance = RunFolder(root / "whole"), RunFolder(root / "killed"), random.Random(0)
     finish(whole)
     for number in range(1, KILLS + 1):
-        kill_at_random(killed, chance)
+        # Every other kill waits for a checkpoint, or on a slow machine they would all land on one step.
+        kill_at_random(killed, chance, killed.config if number % 2 else killed.last)
         steps = [load_checkpoint(path)["step"] if path.exists() else None for path in (killed.last, killed.best)]
         during = " (killed in a write)" * any(killed.path.rglob("*.partial"))
         print(f"kill {number}: last.ckpt at step {steps[0]}, best.ckpt at step {steps[1]}{during}", flush=True)

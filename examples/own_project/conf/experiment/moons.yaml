@@ -8,5 +8,6 @@ defaults:
 optimizer:
   lr: 0.01
 trainer:
-  max_steps: 500
+  max_steps: 2000
   batch_size: 256
+  val_every: 1000
