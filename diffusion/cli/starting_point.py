@@ -28,7 +28,7 @@ def with_pretrained(config: Config, typed_keys: list[str]) -> Config:
         if key not in _FREE and (key in fixed or key.partition(".")[0] in replaced):
             raise UserError(f"pretrained={name} fixes {key}. Leave it out.")
     result = config | {"pretrained": name}
-    bases = config | {section: {} for section in replaced} | {"model": {"activation_checkpointing": False}}
+    bases: Config = config | {section: {} for section in replaced} | {"model": {"activation_checkpointing": False}}
     for section, values in sections.items():
         kept = {key: value for key, value in config[section].items() if f"{section}.{key}" in {*typed_keys} & {*_FREE}}
         result[section] = bases[section] | values | kept
