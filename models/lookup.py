@@ -28,7 +28,7 @@ class Lookup:
 
 
 def lookup_if_cheaper(embedding: nn.Embedding, tokens: Tensor) -> Lookup | None:
-    """Only on a CPU in float32: a GPU's products are far faster than its gathers."""
+    """Only on a CPU without autocast, which is where it is measured to help."""
     is_small = embedding.num_embeddings + tokens.shape[1] <= tokens.numel() // 2
     if is_small and tokens.is_cpu and not torch.is_autocast_enabled("cpu"):
         return Lookup(embedding.weight, tokens[..., None])

@@ -32,7 +32,7 @@ class Block(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         look_at_neighbours(self.qkv, heads)
         # GELU and further biases learn no faster, and cost passes over the widest tensors and a stored copy of one.
-        # Output layers that start at zero, which help the U-Net, slow a transformer down.
+        # Output layers that start at zero, which help the U-Net, slow the masked transformer down.
         self.attention_out = nn.Linear(width, width, bias=False)
         self.mlp = nn.Sequential(
             nn.Linear(width, 4 * width, bias=False),
