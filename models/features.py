@@ -1,10 +1,34 @@
-"""Further input channels that show a Gaussian denoiser its input at the scale of the noise."""
+"""The noise level that a time means, and further input channels that show a Gaussian denoiser its input at that scale."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+class NoiseLevel(nn.Module):
+    """`log_snr` is a table at t = 1/N, ..., 1. It is linear between its entries, and goes on straight past them."""
+
+    def __init__(self, log_snr: Tensor) -> None:
+        super().__init__()
+        self.table: Tensor
+        self.register_buffer("table", log_snr.float().expand(max(len(log_snr), 2)).clone(), persistent=False)
+
+    def forward(self, t: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+        """√ᾱ and √(1 - ᾱ), each with so many axes."""
+        place = t.to(self.table.dtype) * len(self.table) - 1
+        below = place.detach().floor().long().clamp(0, len(self.table) - 2)
+        log_snr = torch.lerp(self.table[below], self.table[below + 1], place - below).view(-1, *[1] * (axes - 1))
+        return log_snr.sigmoid().sqrt(), (-log_snr).sigmoid().sqrt()
+
+
+def local_average(x: Tensor) -> Tensor:
+    """Of (batch, channels, ...), over each value and its neighbours."""
+    window = [3 if size > 2 or x.ndim < 5 else 1 for size in x.shape[2:]]  # a volume may not be smaller than its window
+    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.ndim - 3]
+    return pool(x, window, stride=1, padding=[size // 2 for size in window], count_include_pad=False)
 
 
 class NoiseFeatures(nn.Module):
@@ -12,27 +36,25 @@ class NoiseFeatures(nn.Module):
 
     There the noise shows only in differences far smaller than the input: from the nearest level, from black or white,
     and from the neighbours. A network is slow to grow the gain that finds them, so they are given, in units of σ_t.
+    `fourier` adds the sine and cosine of 2ⁿ π x for each n, which is how Kingma et al. (2021) show the same.
     """
 
-    def __init__(self, channels: int, levels: int | None, log_snr: Tensor | None) -> None:
+    def __init__(self, channels: int, levels: int | None, log_snr: Tensor | None, fourier: Sequence[int] = ()) -> None:
         super().__init__()
-        self.levels = levels if log_snr is not None else None
-        self.out_channels = channels * (8 if self.levels else 1)
-        self.scales: Tensor
-        if self.levels and log_snr is not None:
-            scales = torch.stack([log_snr.sigmoid(), (-log_snr).sigmoid()], dim=1).sqrt()
-            self.register_buffer("scales", scales.float(), persistent=False)
+        self.levels, self.fourier = levels or 0, tuple(fourier)
+        self.noise_level = NoiseLevel(log_snr) if levels and log_snr is not None else None
+        self.out_channels = channels * ((8 if self.noise_level else 1) + 2 * len(fourier))
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        if not self.levels:
-            return x
-        step = ((t * len(self.scales)).round().long() - 1).clamp(0, len(self.scales) - 1)
-        signal, noise = self.scales[step].T[..., None, None, None]
+        waves = [wave(2**n * math.pi * x) for n in self.fourier for wave in (torch.sin, torch.cos)]
+        return torch.cat([x, *(self._at_scale(x, *self.noise_level(t, x.ndim)) if self.noise_level else ()), *waves], 1)
+
+    def _at_scale(self, x: Tensor, signal: Tensor, noise: Tensor) -> list[Tensor]:
         frequency = math.pi * (self.levels - 1) / signal
         visibility = torch.exp(-((frequency * noise) ** 2).clamp(max=160) / 8)  # of the levels, under this noise
         phase = (frequency * (visibility > 1e-6)) * (x + signal)
         from_ends = torch.cat([x + signal, x - signal], dim=1) / noise
         near_ends = torch.exp(-from_ends.square().clamp(max=160) / 8)
-        from_neighbours = (x - F.avg_pool2d(x, 3, stride=1, padding=1, count_include_pad=False)) / noise
+        from_neighbours = (x - local_average(x)) / noise
         levels = visibility * phase.sin(), visibility * phase.cos()
-        return torch.cat([x, *levels, from_ends * near_ends, near_ends, from_neighbours.asinh() / 2], dim=1)
+        return [*levels, from_ends * near_ends, near_ends, from_neighbours.asinh() / 2]

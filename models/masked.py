@@ -17,7 +17,7 @@ from .attention import causally, in_two_halves
 from .continuation import Continuation
 from .layers import zeroed
 from .transformer import TransformerBackbone
-from .unet import UNetBackbone, image_shape
+from .unet import UNetBackbone, convolution, grid_shape
 
 __all__ = ["Transformer", "UNet"]
 
@@ -38,13 +38,16 @@ class Transformer(nn.Module):
         time_conditioning: bool = False,
         absolute_positions: bool = True,
         activation: Literal["relu", "squared_relu"] = "relu",
+        convolutions: Sequence[int] = (),
+        expansion: int = 4,
+        in_blocks: bool = False,
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.classes, self.mask = classes, vocab_size
         length = math.prod(shape) if absolute_positions else None
         self.backbone = TransformerBackbone(
-            length, width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing, activation
+            length, width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing, activation, () if in_blocks else convolutions, expansion
         )
         self.embedding = nn.Embedding(vocab_size + 1, width)
         nn.init.normal_(self.embedding.weight, std=0.25)  # small enough for the first updates to move it
@@ -104,7 +107,7 @@ class Transformer(nn.Module):
 
 
 class UNet(nn.Module):
-    """A U-Net on pixels as tokens, which are flattened from `shape` = (channels, height, width)."""
+    """A U-Net on pixels as tokens, which are flattened from `shape` = (channels, ...)."""
 
     def __init__(
         self,
@@ -118,18 +121,19 @@ class UNet(nn.Module):
         attention_levels: Sequence[int] = (),
         dropout: float = 0.0,
         time_conditioning: bool = False,
+        signals_as_images: bool = True,
+        channels_last: bool = False,
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.classes = classes
-        self.shape, self.symbols = image_shape(shape), vocab_size + 1
-        self.backbone = UNetBackbone(
-            width, multipliers, blocks, attention_levels, dropout, time_conditioning, classes, activation_checkpointing
-        )
-        channels, height, breadth = self.shape
+        self.shape, self.symbols = grid_shape(shape, signals_as_images), vocab_size + 1
+        channels, *sizes = self.shape
+        layout = width, multipliers, blocks, attention_levels, dropout, time_conditioning, classes
+        self.backbone = UNetBackbone(*layout, activation_checkpointing, len(sizes), channels_last=channels_last)
         self.embedding = nn.Embedding(channels * self.symbols, width)  # each channel has its own symbols
-        self.positions = nn.Parameter(torch.randn(width, height, breadth) * 0.5)
-        self.to_channels = nn.Conv2d(self.backbone.out_channels, channels * width, 1)
+        self.positions = nn.Parameter(torch.randn(width, *sizes) * 0.5)
+        self.to_channels = convolution(len(sizes))(self.backbone.out_channels, channels * width, 1)
         self.head = zeroed(nn.Linear(width, vocab_size))
 
     def forward(self, z: Tensor, t: Tensor, labels: Tensor | None = None, *, hidden_at: Tensor | None = None) -> Tensor:
@@ -143,7 +147,7 @@ class UNet(nn.Module):
 
     def _hidden(self, z: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         channels = self.shape[0]
-        offsets = self.symbols * torch.arange(channels, device=z.device)[:, None, None]
+        offsets = self.symbols * torch.arange(channels, device=z.device).view(-1, *[1] * (len(self.shape) - 1))
         pixels = self.embedding(z.reshape(-1, *self.shape) + offsets).sum(1)
-        features = self.backbone(rearrange(pixels, "b h w d -> b d h w").contiguous() + self.positions, t, labels)
-        return rearrange(F.silu(self.to_channels(features)), "b (c d) h w -> b (c h w) d", c=channels)
+        features = self.backbone(pixels.movedim(-1, 1).contiguous() + self.positions, t, labels)
+        return rearrange(F.silu(self.to_channels(features)).flatten(2), "b (c d) l -> b (c l) d", c=channels)

@@ -1,6 +1,6 @@
 """A transformer on (batch, length, width)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,20 +37,41 @@ class SquaredReLU(nn.Module):
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": lambda: nn.ReLU(inplace=True), "squared_relu": SquaredReLU}
 
 
+class GatedConvolution(nn.Module):
+    """Each channel is mixed with its neighbours along the sequence, and then gated by the position itself."""
+
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__()
+        self.inputs = nn.Linear(width, 2 * width)
+        self.along = nn.Conv2d(width, width, (1, kernel), padding=(0, kernel // 2), groups=width)
+
+    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
+        values, gate = self.inputs(x).chunk(2, dim=-1)
+        values = values.contiguous() if padding is None else values.masked_fill(padding[..., None], 0)
+        # As an image of one row with its channels last, which needs no copy.
+        return self.along(values[:, None].permute(0, 3, 1, 2))[:, :, 0].mT * F.silu(gate)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float, condition_width: int | None, activation: str) -> None:
+    """With a `kernel`, a gated convolution takes the place of attention."""
+
+    def __init__(
+        self, width: int, heads: int, dropout: float, condition_width: int | None, activation: str, kernel: int = 0, expansion: int = 4
+    ) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        look_at_neighbours(self.qkv, heads)
+        self.convolution = GatedConvolution(width, kernel) if kernel else None
+        if not kernel:
+            self.qkv = nn.Linear(width, 3 * width)
+            look_at_neighbours(self.qkv, heads)
         # GELU and further biases learn no faster, and cost passes over the widest tensors and a stored copy of one.
         # Output layers that start at zero, which help the U-Net, slow the masked transformer down.
         self.attention_out = nn.Linear(width, width, bias=False)
         self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width, bias=False),
+            nn.Linear(width, expansion * width, bias=False),
             _ACTIVATIONS[activation](),
-            nn.Linear(4 * width, width, bias=False),
+            nn.Linear(expansion * width, width, bias=False),
         )
         self.dropout = nn.Dropout(dropout)
         self.modulation = zeroed(nn.Linear(condition_width, 4 * width)) if condition_width else None
@@ -62,13 +83,12 @@ class Block(nn.Module):
         rotary: Tensor,
         attend: Callable[[Tensor, Tensor, Tensor], Tensor],
         wanted: Tensor | None,
+        padding: Tensor | None,
     ) -> Tensor:
         """What follows attention runs only for the last positions, as many as it returns, and of those for `wanted`."""
         first, second = self.modulation(condition).chunk(2, dim=-1) if self.modulation else (None, None)
-        qkv = self.qkv(_modulate(self.attention_norm(x), first))
-        q, k, v = rearrange(qkv, "b l (part heads d) -> b l part heads d", part=3, heads=self.heads).unbind(2)
-        q, k, v = (part.transpose(1, 2) for part in (rotate(q, rotary), rotate(k, rotary), v))
-        attended = rearrange(attend(q, k, v), "b heads l d -> b l (heads d)")
+        normed = _modulate(self.attention_norm(x), first)
+        attended = self.convolution(normed, padding) if self.convolution else self._attention(normed, rotary, attend)
         if (length := attended.shape[1]) < x.shape[1]:
             x, second = x[:, -length:], None if second is None else second[:, -length:]
         if wanted is not None:
@@ -76,6 +96,11 @@ class Block(nn.Module):
             x, attended = (part.flatten(0, 1).index_select(0, wanted) for part in (x, attended))
         x = x + self.dropout(self.attention_out(attended))
         return x + self.dropout(self.mlp(_modulate(self.mlp_norm(x), second)))
+
+    def _attention(self, x: Tensor, rotary: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+        q, k, v = rearrange(self.qkv(x), "b l (part heads d) -> b l part heads d", part=3, heads=self.heads).unbind(2)
+        q, k, v = (part.transpose(1, 2) for part in (rotate(q, rotary), rotate(k, rotary), v))
+        return rearrange(attend(q, k, v), "b heads l d -> b l (heads d)")
 
 
 def _modulate(x: Tensor, modulation: Tensor | None) -> Tensor:
@@ -102,16 +127,21 @@ class TransformerBackbone(nn.Module):
         classes: int,
         activation_checkpointing: bool,
         activation: str = "relu",
+        convolutions: Sequence[int] = (),
+        expansion: int = 4,
     ) -> None:
         super().__init__()
-        require_positive(width=width, depth=depth, heads=heads)
+        require_positive(width=width, depth=depth, heads=heads, expansion=expansion)
+        if any(kernel < 0 or (kernel and kernel % 2 == 0) for kernel in convolutions):
+            raise ValueError(f"Each of convolutions must be an odd size, or 0 for attention; got {list(convolutions)}.")
+        kernels = [*convolutions, *[0] * depth][: depth - 1] + [0]  # the last layer always sees the whole sequence
         if width % (2 * heads):
             raise ValueError(f"width must be a multiple of twice the heads; got width={width} and heads={heads}.")
         self.head_width, self.activation_checkpointing = width // heads, activation_checkpointing
         self.positions = nn.Parameter(torch.randn(length, width) * 0.02) if length else None
         self.conditioning = Conditioning(min(width, 256), min(width, 256), time_conditioning, classes)
         self.blocks = nn.ModuleList(
-            Block(width, heads, dropout, self.conditioning.width, activation) for _ in range(depth)
+            Block(width, heads, dropout, self.conditioning.width, activation, kernel, expansion) for kernel in kernels
         )
 
     def forward(
@@ -124,7 +154,7 @@ class TransformerBackbone(nn.Module):
     ) -> Tensor:
         """(batch, length, width), or (len(wanted), width)."""
         positions = torch.arange(x.shape[1], device=x.device)[None]
-        return self.run(x, positions, self.conditions(t[:, None], labels), everywhere(padding), wanted)
+        return self.run(x, positions, self.conditions(t[:, None], labels), everywhere(padding), wanted, padding)
 
     def conditions(self, t: Tensor, labels: Tensor | None, has_time: Tensor | None = None) -> Tensor | None:
         """(batch, 1 or length, width) from `t` in (batch, 1 or length). Only the places of `has_time` get the time."""
@@ -134,7 +164,7 @@ class TransformerBackbone(nn.Module):
         return time if label is None else label[:, None] if time is None else time + label[:, None]
 
     def run(
-        self, x: Tensor, positions: Tensor, condition: Tensor | None, attend: Attend, wanted: Tensor | None = None
+        self, x: Tensor, positions: Tensor, condition: Tensor | None, attend: Attend, wanted: Tensor | None = None, padding: Tensor | None = None
     ) -> Tensor:
         """`positions` is (batch or 1, length)."""
         if self.positions is not None:
@@ -142,7 +172,7 @@ class TransformerBackbone(nn.Module):
         rotary = rotary_angles(positions, self.head_width)
         for number, block in enumerate(self.blocks):
             only = wanted if number == len(self.blocks) - 1 else None
-            x = run_block(block, self.activation_checkpointing, x, condition, rotary, _in_layer(attend, number), only)
+            x = run_block(block, self.activation_checkpointing, x, condition, rotary, _in_layer(attend, number), only, padding)
         return x
 
 

@@ -1,7 +1,7 @@
-"""A U-Net on (batch, channels, H, W) of any size, laid out as in the DDPM paper."""
+"""A U-Net on signals, images and volumes of any size, laid out as in the DDPM paper."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,51 +12,67 @@ from torch import Tensor, nn
 from .layers import Conditioning, require_positive, run_block, zeroed
 
 
-def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
-    """(channels, height, width). A vector or a sequence is an image of one row."""
-    if len(shape) > 3:
-        raise ValueError(f"Examples may have at most 3 dimensions (channels, height, width); got {tuple(shape)}.")
-    channels, height, width = (1,) * (3 - len(shape)) + tuple(shape)
-    return channels, height, width
+def grid_shape(shape: Sequence[int], signals_as_images: bool = True) -> tuple[int, ...]:
+    """(channels, length), (channels, height, width) or (channels, depth, height, width).
+
+    With `signals_as_images`, a vector is an image of one row, and a signal one whose rows are its channels.
+    """
+    if len(shape) > 4:
+        raise ValueError(f"Examples may have at most 4 axes (channels, depth, height, width); got {tuple(shape)}.")
+    return (1,) * ((3 if signals_as_images else 2) - len(shape)) + tuple(shape)
 
 
-def group_norm(channels: int) -> nn.GroupNorm:
-    """Up to 32 groups, of at least 4 channels so that a 1×1 image still has something to normalise."""
-    return nn.GroupNorm(math.gcd(32, channels // 4) if channels % 4 == 0 else 1, channels)
+def convolution(axes: int) -> Callable[..., nn.Module]:
+    return (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
+
+
+def group_norm(channels: int, groups: int | None) -> nn.GroupNorm:
+    """By default up to 32 groups, of at least 4 channels so that a 1×1 image still has something to normalise."""
+    return nn.GroupNorm(groups or (math.gcd(32, channels // 4) if channels % 4 == 0 else 1), channels)
 
 
 class Attention(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, groups: int | None) -> None:
         super().__init__()
         self.heads = channels // 64 if channels % 64 == 0 else 1
-        self.norm = group_norm(channels)
+        self.norm = group_norm(channels, groups)
         self.qkv = nn.Linear(channels, 3 * channels)
         self.out = zeroed(nn.Linear(channels, channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(rearrange(self.norm(x), "b c h w -> b (h w) c"))
+        qkv = self.qkv(self.norm(x).flatten(2).mT)
         q, k, v = rearrange(qkv, "b l (part heads d) -> part b heads l d", part=3, heads=self.heads)
         attended = rearrange(F.scaled_dot_product_attention(q, k, v), "b heads l d -> b l (heads d)")
-        return x + rearrange(self.out(attended), "b (h w) c -> b c h w", h=x.shape[2])
+        return x + self.out(attended).mT.unflatten(2, x.shape[2:])
 
 
 class Block(nn.Module):
     """Two convolutions around a skip connection, then attention if asked for."""
 
-    def __init__(self, inputs: int, outputs: int, attention: bool, condition_width: int | None, dropout: float) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        attention: bool,
+        condition_width: int | None,
+        dropout: float,
+        axes: int,
+        groups: int | None,
+    ) -> None:
         super().__init__()
-        self.first = nn.Sequential(group_norm(inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
+        conv = convolution(axes)
+        self.first = nn.Sequential(group_norm(inputs, groups), nn.SiLU(), conv(inputs, outputs, 3, padding=1))
         self.shift = nn.Linear(condition_width, outputs) if condition_width else None
         self.second = nn.Sequential(
-            group_norm(outputs), nn.SiLU(), nn.Dropout(dropout), zeroed(nn.Conv2d(outputs, outputs, 3, padding=1))
+            group_norm(outputs, groups), nn.SiLU(), nn.Dropout(dropout), zeroed(conv(outputs, outputs, 3, padding=1))
         )
-        self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
-        self.attention = Attention(outputs) if attention else nn.Identity()
+        self.skip = nn.Identity() if inputs == outputs else conv(inputs, outputs, 1)
+        self.attention = Attention(outputs, groups) if attention else nn.Identity()
 
     def forward(self, x: Tensor, condition: Tensor | None) -> Tensor:
         hidden = self.first(x)
         if self.shift:
-            hidden = hidden + self.shift(condition)[:, :, None, None]
+            hidden = hidden + self.shift(condition).view(*hidden.shape[:2], *[1] * (x.ndim - 2))
         return self.attention(self.skip(x) + self.second(hidden))
 
 
@@ -73,21 +89,26 @@ class UNetBackbone(nn.Module):
         time_conditioning: bool,
         classes: int,
         activation_checkpointing: bool,
+        axes: int = 2,
+        groups: int | None = None,
+        channels_last: bool = False,
     ) -> None:
         super().__init__()
         require_positive(width=width, blocks=blocks, multipliers=min(multipliers, default=0))
+        if groups is not None and (groups < 1 or width % groups):
+            raise ValueError(f"norm_groups must divide the width; got {groups} and {width}.")
         if not set(attention_levels) <= set(range(len(multipliers))):
             raise ValueError(f"attention_levels must lie in 0..{len(multipliers) - 1}; got {list(attention_levels)}.")
-        self.activation_checkpointing = activation_checkpointing
-        self.conditioning = Conditioning(width, 4 * width, time_conditioning, classes)
-        block = partial(Block, condition_width=self.conditioning.width, dropout=dropout)
+        self.activation_checkpointing, self.channels_last = activation_checkpointing, channels_last and axes > 1
+        self.conditioning, conv = Conditioning(width, 4 * width, time_conditioning, classes), convolution(axes)
+        block = partial(Block, condition_width=self.conditioning.width, dropout=dropout, axes=axes, groups=groups)
 
         self.down, self.shrink, self.up, self.grow = nn.ModuleList(), nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         self.blocks = blocks
         skips = [width]
         for level, multiplier in enumerate(multipliers):
             if level:
-                self.shrink.append(nn.Conv2d(skips[-1], skips[-1], 3, stride=2, padding=1))
+                self.shrink.append(conv(skips[-1], skips[-1], 3, stride=2, padding=1))
                 skips.append(skips[-1])
             for _ in range(blocks):
                 self.down.append(block(skips[-1], width * multiplier, level in attention_levels))
@@ -99,12 +120,14 @@ class UNetBackbone(nn.Module):
                 inputs, channels = channels + skips.pop(), width * multiplier
                 self.up.append(block(inputs, channels, level in attention_levels))
             if level:
-                self.grow.append(nn.Conv2d(channels, channels, 3, padding=1))
-        self.finish = nn.Sequential(group_norm(channels), nn.SiLU())
+                self.grow.append(conv(channels, channels, 3, padding=1))
+        self.finish = nn.Sequential(group_norm(channels, groups), nn.SiLU())
         self.out_channels = channels
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
         condition = self.conditioning(t, labels)
+        if self.channels_last:  # every convolution keeps its input's layout, so the stored weights need not change
+            x = x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
         skips = [x]
         for number, block in enumerate(self.down):
             level, place = divmod(number, self.blocks)

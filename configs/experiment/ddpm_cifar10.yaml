@@ -10,6 +10,8 @@ defaults:
 
 loss:
   prediction: epsilon
+  clip: true
+  clip_in_training: false  # as in the paper's code
   variance: beta
   decoder_variance: posterior
 model:
@@ -19,6 +21,8 @@ model:
   attention_levels: [1]
   dropout: 0.1
   noise_features: false
+  bayes_head: false
+  channels_last: true
 optimizer:
   lr: 0.0002
   betas: [0.9, 0.999]

@@ -13,6 +13,8 @@ schedule:
   steps: 4000
 loss:
   prediction: epsilon
+  clip: true
+  clip_in_training: false  # as in the paper's code
   variance: learned
 model:
   width: 128
@@ -21,6 +23,8 @@ model:
   attention_levels: [1, 2]
   dropout: 0.3
   noise_features: false
+  bayes_head: false
+  channels_last: true
 optimizer:
   lr: 0.0001
   betas: [0.9, 0.999]

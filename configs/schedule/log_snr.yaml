@@ -1,5 +1,5 @@
 # Gaussian only.
 _target_: diffusion.gaussian.log_snr_schedule
-steps: 1000
-start: null  # log-SNR at step 1; null is a noise of a fifth of the data's bins
+steps: null  # continuous time
+start: null  # log-SNR at step 1; null is a noise of an eighth of the data's bins, or with steps a fifth
 end: -10.0

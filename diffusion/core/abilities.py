@@ -70,3 +70,6 @@ class ExportsFiles(Protocol):
 
     def export_files(self) -> dict[str, dict[str, Any]]:
         """JSON content by file name."""
+
+    def network_times(self) -> Tensor:
+        """The t that the network is told at each step of that chain."""

@@ -78,6 +78,13 @@ class Process(nn.Module, ABC):
         """A process, and the number of stratified passes with which it visits every step once."""
         return self, self.steps or dims
 
+    def finish_step(self, summed_over_ranks: Callable[[Tensor], Tensor]) -> None:
+        """Called after each optimizer step, for a process that keeps statistics of its training batches."""
+
+    def as_built(self) -> Self:
+        """With whatever shapes its chain put back to where training began."""
+        return self
+
     def copy(self) -> Self:
         """For `using` to change. It has this one's class and shares its parameters."""
         other = copy.copy(self)

@@ -53,3 +53,8 @@ def time_grid(steps: int) -> Tensor:
 
 def each_to_device(tensors: Mapping[str, Tensor | None], device: torch.device) -> dict[str, Tensor]:
     return {name: to_device(tensor, device) for name, tensor in tensors.items() if tensor is not None}
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """On the host, if the device has no such type, as Apple's does not."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()

@@ -22,6 +22,7 @@ class LossTerms:
     risk: Tensor  # the denoiser's mean error on a noised dimension at that time, with no weight
     noised: Tensor | None = None  # how many dimensions that is the mean of, if not all
     parts: "LossTerms | None" = None  # where the parts of a row have times of their own: a row for each part
+    by_value: Tensor | None = None  # (batch, values): each one's nats, which add up to the row's nelbo
 
     @property
     def nelbo(self) -> Tensor:

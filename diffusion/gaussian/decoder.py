@@ -1,11 +1,13 @@
-"""log p(x_0 | x_1) for data on a grid of levels."""
+"""log p(x_0 | x_1) for data on a grid of levels: a Gaussian's mass on each bin, or VDM's decoder."""
 
+import math
 import warnings
 
 import torch
 from torch import Tensor
 
 from diffusion.core.errors import UserError
+from diffusion.core.tensors import in_float64, to_device
 
 
 def binned_log_mass(x: Tensor, mean: Tensor, std: Tensor, levels: int) -> Tensor:
@@ -13,19 +15,54 @@ def binned_log_mass(x: Tensor, mean: Tensor, std: Tensor, levels: int) -> Tensor
 
     Exact in both tails, with no clamp. Float64, since a narrow bin is the difference of two nearly equal CDFs.
     """
-    half_bin = 1 / (levels - 1)
-    level = torch.round((x.double() + 1) / (2 * half_bin))
-    offset = level * 2 * half_bin - 1 - mean.double()
+    half_bin, (x, mean, std) = 1 / (levels - 1), map(in_float64, (x, mean, std))
+    level = torch.round((x + 1) / (2 * half_bin))
+    offset = level * 2 * half_bin - 1 - mean
     lowest, highest = level <= 0, level >= levels - 1
     # Mirror the bins that lie above the mean into the lower tail, where the CDF keeps its precision.
     mirrored = highest | (~lowest & (offset > 0))
     offset = torch.where(mirrored, -offset, offset)
-    upper = torch.special.log_ndtr((offset + half_bin) / std.double())
-    lower = torch.special.log_ndtr((offset - half_bin) / std.double())
+    upper = torch.special.log_ndtr((offset + half_bin) / std)
+    lower = torch.special.log_ndtr((offset - half_bin) / std)
     outer = lowest | highest
     # An outer bin has no lower edge. Its stand-in gap only keeps the unused branch's gradient finite.
     gap = torch.where(outer, -1.0, lower - upper)
     return upper + torch.where(outer, 0.0, torch.log(-torch.expm1(gap)))
+
+
+def levels_in_reach(noise: float, levels: int) -> int:
+    """On each side of a value, under a noise of τ. Those beyond have less than 1e-30 of its mass."""
+    return min(math.ceil(6 * noise * (levels - 1)) + 1, levels - 1)
+
+
+def _nearby_levels(place: Tensor, levels: int, reach: int) -> Tensor:
+    """(..., n): the same number of levels around each place, which is in bins from the lowest level."""
+    count = min(2 * reach + 1, levels)
+    first = (place.detach().round() - reach).clamp(0, levels - count)
+    return first[..., None] + torch.arange(count, device=place.device)
+
+
+def vdm_nats(x: Tensor, epsilon: Tensor, noise: Tensor | float, levels: int, reach: int) -> Tensor:
+    """-log p(x | y) for y = x + τ ε, where p(x | y) ∝ exp(-(y - x)² / (2 τ²)) over the levels (Kingma et al., 2021).
+
+    Only the levels within `reach` are summed. An integral that is larger stands for the rest, so it stays a bound.
+    """
+    level, spread = ((x + 1) * ((levels - 1) / 2)).round(), noise * ((levels - 1) / 2)  # in bins
+    nearby = _nearby_levels(level + spread * epsilon, levels, reach)
+    distance = (nearby - level[..., None]) / spread - epsilon[..., None]  # in units of τ
+    has_more = torch.stack([nearby[..., 0] > 0, nearby[..., -1] < levels - 1], dim=-1)
+    # The integral of exp(-u²/2) from d on is at most √(π/2) exp(-d²/2), for d >= 0.
+    rest = (has_more * distance[..., :: nearby.shape[-1] - 1].square().div(-2).clamp(min=-80).exp()).sum(-1)
+    near = torch.logsumexp(distance.square() / -2, dim=-1)
+    return near + torch.log1p(rest * spread * math.sqrt(math.pi / 2) * torch.exp(-near)) + epsilon.square() / 2
+
+
+def draw_level(y: Tensor, uniform: Tensor, noise: float, levels: int) -> Tensor:
+    """x from VDM's decoder, by inverting its CDF."""
+    place, spread = (y + 1) * ((levels - 1) / 2), noise * (levels - 1) / 2
+    nearby = _nearby_levels(place, levels, levels_in_reach(noise, levels))
+    cdf = (((nearby - place[..., None]) / spread).square() / -2).softmax(-1).cumsum(-1)
+    return (nearby[..., 0] + (cdf[..., :-1] < uniform[..., None]).sum(-1)) * 2 / (levels - 1) - 1
 
 
 def require_on_grid(x: Tensor, levels: int) -> None:
@@ -41,3 +78,11 @@ def require_on_grid(x: Tensor, levels: int) -> None:
             f"x is not on the grid of {levels} levels in [-1, 1], so the bound is that of x rounded to the grid.",
             stacklevel=2,
         )
+
+
+def binned_nats(x: Tensor, shift: Tensor, std: Tensor, levels: int, rows: Tensor) -> Tensor:
+    """In the shape of x, and 0 outside the host's `rows`. The Gaussian's mean is x + shift."""
+    rows = to_device(rows, x.device)
+    mean = in_float64(x[rows]) + in_float64(shift[rows])
+    nats = -binned_log_mass(x[rows], mean, std.expand_as(x)[rows], levels)
+    return torch.zeros_like(shift).index_copy(0, rows, nats.to(shift.dtype).to(x.device))

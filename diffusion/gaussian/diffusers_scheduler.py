@@ -10,8 +10,9 @@ _VARIANCE_TYPES = {"posterior": "fixed_small", "beta": "fixed_large", "learned":
 
 
 def scheduler_config(schedule: GaussianSchedule, prediction: str, variance: str, clip: bool) -> dict[str, Any]:
-    if variance == "given":
-        warnings.warn("diffusers takes no list of variances, so its scheduler will use the posterior's.", stacklevel=2)
+    if variance not in _VARIANCE_TYPES:
+        kind = "list of variances" if variance == "given" else f"variance={variance}"
+        warnings.warn(f"diffusers takes no {kind}, so its scheduler will use the posterior's.", stacklevel=2)
     return {
         "_class_name": "DDPMScheduler",
         "num_train_timesteps": schedule.steps,

@@ -12,7 +12,7 @@ from diffusion.core.errors import UserError
 from diffusion.core.shortest_path import shortest_path
 from diffusion.core.tensors import each_to_device, to_device
 from diffusion.gaussian.decoder import binned_log_mass
-from diffusion.gaussian.noising import Noising
+from diffusion.gaussian.finite import clean_noise, coefficients
 from diffusion.gaussian.schedule import GaussianSchedule
 from diffusion.gaussian.variance import best_variances
 
@@ -25,10 +25,10 @@ _DECODER_VALUES = 2**20  # plenty for one number
 
 def best_chain(loss: "GaussianLoss", examples: Examples, steps: int, passes: int) -> dict[str, Any]:
     """The steps to keep, counted from 1, and a variance for each."""
-    risk = examples.risk_curve(loss.drawing_from(curve_proposal(loss.schedule)), passes)
-    path = best_path(loss.schedule, risk, steps)
-    variances = best_variances(loss.schedule.along(path), risk[path])
-    if loss.levels is not None:
+    risk = examples.risk_curve(loss.drawing_from(curve_proposal(loss.chain)), passes)
+    path = best_path(loss.chain, risk, steps)
+    variances = best_variances(loss.chain.along(path), risk[path])
+    if loss.levels is not None and loss.decoder != "vdm":
         variances[0] = best_decoder_variance(*_values_and_decoder_means(loss, examples), loss.levels)
     return {"path": (path + 1).tolist(), "variances": variances.tolist(), "clip": loss.clip}
 
@@ -40,10 +40,12 @@ def _values_and_decoder_means(loss: "GaussianLoss", examples: Examples) -> tuple
     for indices, batch in examples.batches(examples.batch_size):
         x = loss.from_stored(to_device(batch.x, examples.device))
         (draws,) = Draws.for_examples(examples.seed, indices, passes=1, replicate=2)
-        noising = Noising(torch.zeros(len(x), dtype=torch.long), torch.ones(len(x)), draws.normal(*x.shape[1:]))
-        error, _ = loss.noise_error(examples.denoiser, x, noising, each_to_device(batch.conditions, x.device))
+        epsilon = to_device(draws.normal(*x.shape[1:]), x.device).flatten(1)
+        at_first = coefficients(loss, torch.zeros(len(x), dtype=torch.long), x)
+        conditions = each_to_device(batch.conditions, x.device)
+        error, _ = loss.noise_error(examples.denoiser, x, epsilon, at_first, conditions, is_held_out=True)
         values.append(x.flatten().cpu())
-        means.append(loss.decoder_mean(x.flatten(1), error).flatten().cpu())
+        means.append(values[-1].double() + clean_noise(loss) * error.flatten().cpu().double())
         if sum(map(len, values)) >= _DECODER_VALUES:
             break
     return torch.cat(values)[:_DECODER_VALUES], torch.cat(means)[:_DECODER_VALUES]

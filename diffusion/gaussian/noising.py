@@ -20,6 +20,7 @@ class Noising:
     index: Tensor  # (batch,): t - 1
     probability: Tensor  # (batch,): of drawing that step
     epsilon: Tensor  # in the shape of x
+    is_held_out: bool = False
 
 
 def step_proposal(schedule: GaussianSchedule, weights: Tensor, uniform_share: float, decoder_share: float) -> Tensor:
@@ -33,22 +34,29 @@ def step_proposal(schedule: GaussianSchedule, weights: Tensor, uniform_share: fl
 
 def draw_noising(proposal: Tensor, shape: torch.Size, draws: Draws) -> Noising:
     index = invert_cdf(proposal.cumsum(0), draws.quantile)
-    return Noising(index, proposal[index], draws.normal(*shape[1:]))
+    return Noising(index, proposal[index], draws.normal(*shape[1:]), draws.is_held_out)
+
+
+def shares(objective: str, passes: int) -> tuple[float, float]:
+    """Of the draws: those that are uniform in t, and those for a decoder that needs the network."""
+    if passes > 1:  # the decoder gets whole strata of an example, so it has passes of its own
+        return 0.25, max(passes // 6, 1) / passes
+    return (0.15, 0.08) if objective == "elbo" else (0.85, 0.03)  # most go where the trained objective has its weight
 
 
 class StepSampler:
     """Turns draws into steps and noise."""
 
-    def __init__(self, schedule: GaussianSchedule, weights: Tensor, objective: str) -> None:
-        self.schedule, self.weights = schedule, weights
-        # Most draws go where the trained objective has its weight.
-        uniform_share, decoder_share = (0.15, 0.08) if objective == "elbo" else (0.85, 0.03)
-        self.proposals = {1: step_proposal(schedule, weights, uniform_share, max(decoder_share, 1 / schedule.steps))}
+    def __init__(self, schedule: GaussianSchedule, weights: Tensor, objective: str, decodes: bool = True) -> None:
+        """`decodes` says whether the decoder needs the network."""
+        self.schedule, self.weights, self.objective, self.decodes = schedule, weights, objective, decodes
+        self.proposals: dict[int, Tensor] = {}
 
     def proposal(self, passes: int) -> Tensor:
         if passes not in self.proposals:
-            # The decoder gets whole strata of an example, so it has passes of its own.
-            self.proposals[passes] = step_proposal(self.schedule, self.weights, 0.25, max(passes // 6, 1) / passes)
+            (uniform, decoder), even = shares(self.objective, passes), 1 / self.schedule.steps
+            decoder = even if not self.decodes else decoder if passes > 1 else max(decoder, even)
+            self.proposals[passes] = step_proposal(self.schedule, self.weights, uniform, decoder)
         return self.proposals[passes]
 
     def __call__(self, shape: torch.Size, draws: Draws) -> Noising:

@@ -4,16 +4,28 @@ import copy
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from diffusion.core.errors import UserError, require_count
-from diffusion.core.tensors import as_table, first_true, require_steps, time_grid
+from diffusion.core.tensors import as_table, first_true, require_steps, time_grid, to_device
 
 MAX_BETA = 0.999
+USUAL_STEPS = 1000  # what stands for continuous time where steps are needed
 LARGE_PRIOR_BITS = 0.01  # per dimension, for data at ±1
+
+
+def _warn_of_large_prior(nats: float) -> None:
+    if (bits := nats / math.log(2)) > LARGE_PRIOR_BITS:
+        warnings.warn(
+            f"The schedule does not end in noise: its terminal KL adds up to {bits:.3g} bits/dim to the "
+            f"bound, whatever the network learns. Use more steps, larger betas or a lower end.",
+            stacklevel=3,
+        )
 
 
 class GaussianSchedule:
@@ -24,13 +36,7 @@ class GaussianSchedule:
         if (index := first_true((beta <= 0) | (beta >= 1))) is not None:
             raise UserError(f"Every beta must lie strictly between 0 and 1, but betas[{index}] = {beta[index].item()}.")
         self._fill(beta, torch.log1p(-beta), torch.arange(1, len(beta) + 1, device="cpu").double() / len(beta))
-        prior_bits = self.prior_kl(beta.new_ones(()), dims=1).item() / math.log(2)
-        if prior_bits > LARGE_PRIOR_BITS:
-            warnings.warn(
-                f"The schedule does not end in noise: its terminal KL adds up to {prior_bits:.3g} bits/dim to the "
-                f"bound, whatever the network learns. Use more steps or larger betas.",
-                stacklevel=2,
-            )
+        _warn_of_large_prior(self.prior_kl(beta.new_ones(()), dims=1).item())
 
     def _fill(self, beta: Tensor, log_alpha: Tensor, t: Tensor) -> None:
         self.steps, self.beta, self.alpha = len(beta), beta, log_alpha.exp()
@@ -64,6 +70,54 @@ class GaussianSchedule:
         log_variance = math.log1p(-end) if end < 0.5 else math.log(self.one_minus_alpha_bar[-1].item())
         return 0.5 * (end * squared_norm - dims * (end + log_variance))
 
+    def limit(self) -> "ContinuousSchedule":
+        """Continuous time between the same ends. The network is told the t that has each log-SNR here."""
+        if self.steps < 2:
+            raise UserError("Continuous time needs two ends, and this schedule has one step.")
+        return ContinuousSchedule(self.log_snr[0].item(), self.log_snr[-1].item(), self.log_snr, self.t)
+
+
+@dataclass(frozen=True, eq=False)
+class ContinuousSchedule:
+    """λ = start + t (end - start) for t in [0, 1].
+
+    A network knows λ by the time that it is told, which is linear between the knots, and goes on straight past them.
+    So that time keeps its meaning when the ends move, or when steps are taken.
+    """
+
+    start: float
+    end: float
+    knots: Tensor  # log-SNRs, falling
+    knot_times: Tensor
+    steps = None
+
+    def network_time(self, log_snr: Tensor) -> Tensor:
+        knots, times = to_device(torch.stack([self.knots, self.knot_times]), log_snr.device, log_snr.dtype)
+        above = (torch.searchsorted(-knots, -log_snr.detach()) - 1).clamp(0, len(knots) - 2)
+        share = (log_snr - knots[above]) / (knots[above + 1] - knots[above])
+        return times[above] + share * (times[above + 1] - times[above])
+
+    @property
+    def log_snr(self) -> Tensor:
+        """At t = 1/1000, ..., 1, as a schedule with steps has it."""
+        return self.start + time_grid(USUAL_STEPS)[1:] * (self.end - self.start)
+
+    def with_steps(self, steps: int) -> GaussianSchedule:
+        require_count("steps", steps, least=2)
+        with warnings.catch_warnings(action="ignore"):  # its ends were judged when it was made
+            finite = log_snr_schedule(steps, start=self.start, end=self.end)
+        finite.t = self.network_time(_ramp(self.start, self.end, steps))
+        return finite
+
+
+AnySchedule = GaussianSchedule | ContinuousSchedule
+
+
+def _given_steps(name: str, steps: int | None) -> int:
+    if steps is None:
+        raise UserError(f"The {name} schedule needs a number of steps. For continuous time, use schedule=log_snr.")
+    return steps
+
 
 def _ramp(first: float, last: float, steps: int) -> Tensor:
     """Evenly spaced values. A single step gets `last`, so that it too ends in noise."""
@@ -71,31 +125,43 @@ def _ramp(first: float, last: float, steps: int) -> Tensor:
     return torch.linspace(last, first, steps, dtype=torch.float64, device="cpu").flip(0)
 
 
-def linear_schedule(steps: int = 1000) -> GaussianSchedule:
+def linear_schedule(steps: int | None = 1000) -> GaussianSchedule:
     """β from 1e-4 to 0.02 (Ho et al., 2020), times 1000/T so that it ends in noise for every T."""
+    steps = _given_steps("linear", steps)
     return GaussianSchedule((_ramp(1e-4, 0.02, steps) * 1000 / steps).clamp(max=MAX_BETA))
 
 
-def cosine_schedule(steps: int = 1000) -> GaussianSchedule:
+def cosine_schedule(steps: int | None = 1000) -> GaussianSchedule:
     """ᾱ ∝ cos²(π/2 · (t/T + s)/(1 + s)) with s = 0.008 (Nichol and Dhariwal, 2021)."""
-    offset = 0.008
+    steps, offset = _given_steps("cosine", steps), 0.008
     curve = torch.cos(math.pi / 2 * (time_grid(steps) + offset) / (1 + offset)) ** 2
     return GaussianSchedule((1 - curve[1:] / curve[:-1]).clamp(max=MAX_BETA))
 
 
+@overload
 def log_snr_schedule(
-    steps: int = 1000, levels: int | None = None, start: float | None = None, end: float = -10.0
-) -> GaussianSchedule:
-    """log(ᾱ/(1 - ᾱ)) linear in t, from `start` at step 1 to `end` at step T.
+    steps: int = ..., levels: int | None = ..., start: float | None = ..., end: float = ...
+) -> GaussianSchedule: ...
+@overload
+def log_snr_schedule(
+    steps: None, levels: int | None = ..., start: float | None = ..., end: float = ...
+) -> ContinuousSchedule: ...
+def log_snr_schedule(
+    steps: int | None = 1000, levels: int | None = None, start: float | None = None, end: float = -10.0
+) -> AnySchedule:
+    """log(ᾱ/(1 - ᾱ)) linear in t, from `start` at step 1 to `end` at step T. With no steps it is continuous time.
 
-    By default step 1 adds noise of a fifth of a bin, since finer noise costs bits and hides nothing.
-    Data without `levels` starts at a noise of 0.01, as the linear schedule does.
+    By default step 1 adds noise of a fifth of a bin, since finer noise costs bits and hides nothing. In continuous
+    time, where it costs none, that is an eighth. Data without `levels` starts at a noise of 0.01.
     """
     if levels is not None:
         require_count("levels", levels, least=2)
     if start is None:
-        start = -2 * math.log(0.01 if levels is None else 2 / (levels - 1) / 5)
-    if not start > end:
+        start = -2 * math.log(0.01 if levels is None else 2 / (levels - 1) / (8 if steps is None else 5))
+    if not math.inf > start > end > -math.inf:
         raise UserError(f"The log-SNR must fall, but start={start:.4g} is not above end={end:.4g}.")
+    if steps is None:
+        _warn_of_large_prior(0.5 * math.log1p(math.exp(min(end, 700))))
+        return ContinuousSchedule(start, end, as_table("ends", [start, end]), time_grid(1))
     log_alpha_bar = F.pad(F.logsigmoid(_ramp(start, end, steps)), (1, 0))
     return GaussianSchedule(-log_alpha_bar.diff().expm1())

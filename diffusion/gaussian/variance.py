@@ -10,6 +10,12 @@ from diffusion.core.errors import UserError, require_choice
 from diffusion.core.tensors import as_table, first_true
 from diffusion.gaussian.schedule import GaussianSchedule
 
+Variance = str | Sequence[float] | Tensor
+
+
+def needs_steps(variance: Variance, decoder_variance: str | float | None) -> bool:
+    return not isinstance(variance, str) or variance != "posterior" or decoder_variance == "posterior"
+
 
 def step_weights(schedule: GaussianSchedule, sigma2: Tensor) -> Tensor:
     """w_t = β_t² / (2 σ_t² α_t (1 - ᾱ_t)): what one unit of squared noise error costs, in nats."""
@@ -55,14 +61,14 @@ def learned_log_ratio(output: Tensor, log_range: Tensor) -> Tensor:
 
 
 def base_variances(
-    schedule: GaussianSchedule, variance: str | Sequence[float] | Tensor, decoder_variance: str | float | None
+    schedule: GaussianSchedule, variance: Variance, decoder_variance: str | float | None
 ) -> Tensor:
     """σ_1²..σ_T². Unless it is given, σ_1² is β_1, which suits every schedule.
 
     A learned variance is the posterior's times a ratio for each dimension, so one set of tables serves both kinds.
     """
     if isinstance(variance, str):
-        require_choice("variance", variance, ("posterior", "beta", "learned"))
+        require_choice("variance", variance, ("posterior", "beta", "bayes", "learned"))
         if variance == "learned":
             if decoder_variance is not None:
                 raise UserError(

@@ -43,7 +43,8 @@ class Objects:
             sections["model"] = {OBJECT: type(uncompiled(self.denoiser)).__name__}
         if self.data is not None:
             sections["data"] = {OBJECT: "Data"}
-        if (loss := self.loss) is not None:
+        if self.loss is not None:
+            loss = self.loss.as_built()
             noise = [f"{level:.6g}" for level in loss.step_table().noise_level.tolist()]
             trained = {
                 "objective": getattr(loss, "objective", None),

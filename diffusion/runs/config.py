@@ -30,9 +30,20 @@ _FILL_INS: Config = {
         "val_answers": 0,
     },
 }
+_OF_U_NETS: Config = {"signals_as_images": True, "channels_last": False}
 _FILL_INS_BY_TARGET: dict[str, Config] = {
     "diffusion.data.text": {"format": None, "split_by_name": None, "end_token": False},
     "diffusion.models.masked.Transformer": {"activation": "relu"},
+    "diffusion.models.masked.UNet": _OF_U_NETS,
+    "diffusion.models.gaussian.UNet": _OF_U_NETS | {"bayes_head": False, "fourier_features": [], "norm_groups": None},
+    "diffusion.models.gaussian.Transformer": {"bayes_head": False},
+    "diffusion.gaussian.GaussianLoss": {
+        "decoder": None,
+        "clip_in_training": True,
+        "learn_ends": False,
+        "follow_risk": False,
+    },
+    "diffusion.training.muon": {"volumes": False},
     "diffusion.masked.MaskedLoss": {"block_size": None},
     "diffusion.data.images": dict.fromkeys(
         ("shape", "label_field", "columns", "one_per_file", "bits", "encoding", "split_by_name")
@@ -44,7 +55,7 @@ def filled_in(config: Config) -> Config:
     result = dict(config)
     for section in SECTIONS:
         if isinstance(node := result.get(section), dict):
-            further = _FILL_INS_BY_TARGET.get(str(node.get("_target_")), {})
+            further = copy.deepcopy(_FILL_INS_BY_TARGET.get(str(node.get("_target_")), {}))
             result[section] = node | {name: one for name, one in further.items() if name not in node}
     for key, value in copy.deepcopy(_FILL_INS).items():
         if key not in SECTIONS:

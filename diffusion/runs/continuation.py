@@ -36,6 +36,7 @@ FREE_KEYS = (
     "trainer.val_answers",
     "trainer.sample_steps",
     "model.activation_checkpointing",
+    "model.channels_last",
     "data.path",
     "data.val_path",
     "data.test_path",

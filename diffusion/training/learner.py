@@ -72,6 +72,7 @@ class Learner:
             group["lr"] = peak * factor
         self.callbacks.call("on_before_optimizer_step", self.optimizer)
         norm, finite = update_if_finite(self.optimizer, self.settings.clip_norm)
+        self.module.loss.finish_step(lambda sums: self.fabric.all_reduce(sums, reduce_op="sum"))  # type: ignore[arg-type, return-value]
         self.average.update(step)
         self.view.global_step = step + 1
         return norm, finite

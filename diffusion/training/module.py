@@ -72,6 +72,7 @@ class DiffusionModule(LightningModule):
     # All that follows is for Lightning's Trainer.
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.loss.finish_step(lambda sums: self.trainer.strategy.reduce(sums, reduce_op="sum"))
         if isinstance(outputs, dict) and "columns" in outputs:  # a subclass's step may return the loss alone
             self._log(means_on_device(outputs["columns"], "train", self._form_of(self._step_input(batch))))
 

@@ -83,12 +83,17 @@ def muon(
     betas: tuple[float, float] = (0.9, 0.99),
     weight_decay: NonNegativeFloat = 0.0,
     eps: PositiveFloat = 1e-8,
+    volumes: bool = False,
 ) -> torch.optim.Optimizer:
-    """Hidden matrices are those of linear layers and convolutions with no "embed" or "head" in their names."""
+    """Hidden matrices are those of linear layers and convolutions with no "embed" or "head" in their names.
+
+    Convolutions in three dimensions count only with `volumes`.
+    """
     hidden = {
         name + ".weight"
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        and (volumes or not isinstance(layer, nn.Conv3d))
         and min(layer.weight.shape[:2]) >= _THINNEST
         and not any(word in name.lower() for word in ("embed", "head"))
     }

@@ -6,4 +6,9 @@ attention_levels: []  # 0 is the full size; the middle always has attention
 dropout: 0.0
 time_conditioning: true
 noise_features: true  # also show the network its input at the scale of the noise
+fourier_features: []  # the n of further inputs sin and cos(2^n π z)
+bayes_head: true  # for data with levels: predict through a distribution over them
+norm_groups: null  # null chooses for each layer, which diffusers cannot
+signals_as_images: false  # true convolves across a signal's channels too
+channels_last: false  # the memory layout that tensor cores prefer
 activation_checkpointing: false

@@ -6,4 +6,6 @@ dropout: 0.0
 time_conditioning: false
 absolute_positions: true  # beside the rotary ones; data with a fixed layout needs them
 activation: squared_relu  # or relu
+convolutions: []
+expansion: 4
 activation_checkpointing: false
