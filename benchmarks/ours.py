@@ -11,9 +11,10 @@ from diffusion.data.dataset import Data
 from diffusion.runs.building import build_model
 from diffusion.runs.config import Config
 from diffusion.training.experiment import build_optimizer, build_settings
+from diffusion.training.launchers import Place
 from diffusion.training.learner import Learner
 from diffusion.training.module import DiffusionModule
-from diffusion.training.world import Place, World
+from diffusion.training.world import World
 
 
 def config_of(*overrides: str) -> Config:

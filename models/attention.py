@@ -1,10 +1,12 @@
 """Who sees whom: in a whole sequence, in the two halves of block diffusion, and while sampling with a cache."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 # (queries, keys, values), each (batch, heads, length, head width), and the layer's number.
 Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -35,13 +37,35 @@ def noisy_mask(blocks: Tensor, padding: Tensor | None) -> Tensor:
     )
 
 
-def in_two_halves(blocks: Tensor, padding: Tensor | None, depth: int) -> Attend:
+def noisy_block_mask(blocks: Tensor, padding: Tensor | None) -> BlockMask:
+    """`noisy_mask` for flex_attention, which skips the tiles that it hides: about three quarters."""
+    rows, length = blocks.shape
+    is_real = torch.ones_like(blocks, dtype=torch.bool) if padding is None else ~padding
+
+    def sees(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        own, other = blocks[row, query % length], blocks[row, key % length]  # a last tile may reach past the end
+        return torch.where(key < length, (own > other) & is_real[row, key % length], own == other)
+
+    return create_block_mask(sees, rows, None, length, 2 * length, blocks.device)
+
+
+def uses_flex(device: torch.device, head_width: int) -> bool:
+    """It is fast only when compiled, and has no backward pass on a CPU."""
+    return device.type == "cuda" and torch.compiler.is_compiling() and head_width in (16, 32, 64, 128)
+
+
+def in_two_halves(blocks: Tensor, padding: Tensor | None, depth: int, head_width: int) -> Attend:
     """For [clean; noisy]. The clean half is causal, and the last layer needs it only as keys and values."""
-    length, visible, among_clean = blocks.shape[1], noisy_mask(blocks, padding)[:, None], causally(padding)
+    length, among_clean = blocks.shape[1], causally(padding)
+    tiles = noisy_block_mask(blocks, padding) if uses_flex(blocks.device, head_width) else None
+    visible = noisy_mask(blocks, padding)[:, None] if tiles is None else None
 
     def attend(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         clean_q, noisy_q = q.split(length, dim=2)
-        noisy = F.scaled_dot_product_attention(noisy_q, k, v, attn_mask=visible)
+        if tiles is None:
+            noisy = F.scaled_dot_product_attention(noisy_q, k, v, attn_mask=visible)
+        else:
+            noisy = cast(Tensor, flex_attention(noisy_q, k, v, block_mask=tiles))
         if layer == depth - 1:
             return noisy
         return torch.cat([among_clean(clean_q, k[:, :, :length], v[:, :, :length], layer), noisy], dim=2)

@@ -1,7 +1,6 @@
-"""An output layer that does in closed form what convolutions learn slowly: the sharp response to a value's own input."""
+"""An output layer with a closed form for what convolutions learn slowly: the sharp response to a value's own input."""
 
 import math
-import os
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from .features import NoiseLevel, local_average
 _NEAREST = 7  # levels, which hold all the mass where the noise is below _GRID_SHOWS
 _GRID_SHOWS = 0.7  # bins. Under more noise, the levels move the posterior mean by under a thousandth of the noise.
 _LEAST_LOG_SHARE = -30.0  # anything smaller only makes denormal numbers, which are slow on a CPU
-_GAUSSIANS = int(os.environ.get("G", 1))
 
 
 def _shares(log_weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,13 +20,13 @@ def _shares(log_weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class BayesHead(nn.Module):
-    """For each value the network gives a distribution π over the levels: Gaussians, and a spike at each end.
+    """For each value the network gives a distribution π over the levels: a Gaussian, and a spike at each end.
 
     With y = z / √ᾱ = x + τ ε, the prediction is x̂ = Σ x π(x) N(y; x, τ²) / Σ π(x) N(y; x, τ²). This is only a way to
     write a denoiser, so the bound is as valid as with any other.
     """
 
-    outputs = 3 * _GAUSSIANS + 2  # for each value
+    outputs = 5  # for each value: the Gaussian's shift, scale and share, and the spikes' shares
 
     def __init__(self, levels: int, log_snr: Tensor, predicts: str) -> None:
         super().__init__()
@@ -38,30 +36,29 @@ class BayesHead(nn.Module):
         """From (batch, outputs · channels, ...) to the shape of z. `with_variance` adds Var[ε | z] along axis 1."""
         signal, noise = self.noise_level(t, z.ndim)
         y, tau, width = z / signal, noise / signal, 2 / (self.levels - 1)
-        parts = output.unflatten(1, (self.outputs, -1)).movedim(1, 0)
-        shift, log_scale, log_share, at_ends = parts.split([_GAUSSIANS] * 3 + [2])
-        order = torch.arange(max(_GAUSSIANS, 2), device=z.device).view(-1, *[1] * z.ndim)
+        shift, log_scale, log_share, *at_ends = output.unflatten(1, (self.outputs, -1)).unbind(1)
 
-        # Each Gaussian times the noise is a Gaussian again.
-        prior_mean = local_average(z) + shift * float(os.environ.get("SH", 1))
-        prior_variance = torch.exp(2 * (log_scale * float(os.environ.get("LS", 1)) - 1.5 - 1.5 * order[:_GAUSSIANS]).clamp(max=4)) + (width / 4) ** 2
+        # The Gaussian times the noise is a Gaussian again.
+        prior_mean = local_average(z) + shift
+        prior_variance = torch.exp(2 * (log_scale - 1.5).clamp(max=4)) + (width / 4) ** 2
         total = prior_variance + tau.square()
         mean = prior_mean + prior_variance / total * (y - prior_mean)
         variance = prior_variance * tau.square() / total
         log_weight = log_share - ((y - prior_mean).square() / total + total.log()) / 2
-        grid_shows = tau < _GRID_SHOWS * width
-        on_grid = self._on_grid(mean, variance, width)
-        mean, variance, log_mass = (torch.where(grid_shows, *pair) for pair in zip(on_grid, (mean, variance, 0.0), strict=True))
+        pairs = zip(self._on_grid(mean, variance, width), (mean, variance, 0.0), strict=True)
+        mean, variance, log_mass = (torch.where(tau < _GRID_SHOWS * width, *pair) for pair in pairs)
 
-        ends = (2 * order[:2] - 1).to(mean.dtype).expand_as(at_ends)
-        at_ends = at_ends * float(os.environ.get("SP", 1)) - 2 - ((y - ends) / tau).square() / 2 - tau.log()
-        shares, _ = _shares(torch.cat([log_weight + log_mass, at_ends]))
-        means = torch.cat([mean, ends])
-        clean = (shares * means).sum(0)
+        spikes = [
+            share - 2 - ((y - end) / tau).square() / 2 - tau.log() for share, end in zip(at_ends, (-1, 1), strict=True)
+        ]
+        (middle, low, high), _ = _shares(torch.stack([log_weight + log_mass, *spikes]))
+        clean = middle * mean + high - low
         prediction = {"x0": clean, "epsilon": (z - signal * clean) / noise, "v": (signal * z - clean) / noise}
         if not with_variance:
             return prediction[self.predicts]
-        spread = (shares * (means - clean).square()).sum(0) + (shares[:_GAUSSIANS] * variance).sum(0)
+        spread = (
+            middle * ((mean - clean).square() + variance) + low * (1 + clean).square() + high * (1 - clean).square()
+        )
         return torch.cat([prediction[self.predicts], spread / tau.square()], dim=1)
 
     def _on_grid(self, mean: Tensor, variance: Tensor, width: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .attention import Memory, at_last_tokens
+from .convolution import convolved, reach_of, without_padding
+from .transformer import Sight
 
 if TYPE_CHECKING:
     from .masked import Transformer
@@ -16,6 +18,7 @@ class Continuation:
     def __init__(self, network: "Transformer", is_shifted: bool, labels: Tensor | None) -> None:
         self.network, self.is_shifted, self.labels = network, is_shifted, labels
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}
+        self.recent: dict[int, Tensor] = {}  # each convolution's inputs at a row's last clean tokens
         self.memory: Memory | None = None
         self.last: Tensor | None = None  # each row's state at its last clean token
 
@@ -43,5 +46,15 @@ class Continuation:
                 self.cache[layer] = k, v
             return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
 
+        def convolve(values: Tensor, along: nn.Conv2d, layer: int) -> Tensor:
+            reach, (rows, length, width) = reach_of(along), values.shape
+            ends = lengths.to(values.device)[:, None]
+            values = without_padding(values, torch.arange(length, device=values.device) >= ends)
+            values = torch.cat([self.recent.get(layer, values.new_zeros(rows, reach, width)), values], dim=1)
+            if is_clean:
+                places = ends + torch.arange(reach, device=values.device)
+                self.recent[layer] = values.take_along_dim(places[..., None], dim=1)
+            return convolved(values, along, is_causal=is_clean)[:, reach:]
+
         condition = backbone.conditions(t[:, None], self.labels, torch.tensor([not is_clean], device=t.device))
-        return backbone.run(self.network.embedding(tokens), positions, condition, attend)
+        return backbone.run(self.network.embedding(tokens), positions, condition, Sight(attend, convolve))

@@ -1,4 +1,4 @@
-"""The noise level that a time means, and further input channels that show a Gaussian denoiser its input at that scale."""
+"""The noise level that a time means, and input channels that show a Gaussian denoiser its input at that scale."""
 
 import math
 from collections.abc import Sequence

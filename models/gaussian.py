@@ -77,7 +77,9 @@ class Transformer(nn.Module):
         self.embedding = nn.Linear(self.features.out_channels * area, width)
         self.heads = nn.ModuleList([zeroed(nn.Linear(width, channels * area))])
         if self.bayes:
-            self.heads[0] = nn.Sequential(nn.LayerNorm(width), zeroed(nn.Linear(width, self.bayes.outputs * channels * area)))
+            self.heads[0] = nn.Sequential(
+                nn.LayerNorm(width), zeroed(nn.Linear(width, self.bayes.outputs * channels * area))
+            )
         if learn_variance:  # after a norm: it is an exponent, and must not grow with the input
             self.heads.append(nn.Sequential(nn.LayerNorm(width), zeroed(nn.Linear(width, channels * area))))
 
@@ -88,7 +90,9 @@ class Transformer(nn.Module):
         hidden = self.backbone(in_float32(self.embedding, patches), t, labels)
         patches = torch.cat([in_float32(head, hidden) for head in self.heads], dim=-1)
         image = rearrange(patches, "b (h w) (c p q) -> b c (h p) (w q)", h=self.grid[0], **self.patch)
-        return _through(self.bayes, image[:, :, :height, :breadth], x, t, with_variance).reshape(len(z), -1, *z.shape[2:])
+        return _through(self.bayes, image[:, :, :height, :breadth], x, t, with_variance).reshape(
+            len(z), -1, *z.shape[2:]
+        )
 
 
 class UNet(nn.Module):

@@ -47,9 +47,12 @@ class TimeEmbedding(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(2 * self.frequencies, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
 
     def forward(self, t: Tensor) -> Tensor:
+        return self.mlp(self.waves(t))
+
+    def waves(self, t: Tensor) -> Tensor:
         exponents = torch.arange(self.frequencies, device=t.device) / self.frequencies
         angles = 1000 * t[:, None] * torch.exp(-math.log(10_000) * exponents)
-        return self.mlp(torch.cat([angles.sin(), angles.cos()], dim=1))
+        return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
 class Conditioning(nn.Module):

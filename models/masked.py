@@ -15,15 +15,20 @@ from torch import Tensor, nn
 
 from .attention import causally, in_two_halves
 from .continuation import Continuation
+from .convolution import from_the_left, over_two_halves
 from .layers import zeroed
-from .transformer import TransformerBackbone
+from .transformer import Sight, TransformerBackbone
 from .unet import UNetBackbone, convolution, grid_shape
 
 __all__ = ["Transformer", "UNet"]
 
 
 class Transformer(nn.Module):
-    """For whole sequences and for blocks. `shape` is one example's; its tokens are read in flattened order."""
+    """For whole sequences and for blocks. `shape` is one example's; its tokens are read in flattened order.
+
+    `convolutions` has a kernel size for each of the first layers, where a gated convolution then takes the place of
+    attention. The last layer always attends. `expansion` is the width of each MLP, as a multiple of `width`.
+    """
 
     def __init__(
         self,
@@ -40,14 +45,23 @@ class Transformer(nn.Module):
         activation: Literal["relu", "squared_relu"] = "relu",
         convolutions: Sequence[int] = (),
         expansion: int = 4,
-        in_blocks: bool = False,
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.classes, self.mask = classes, vocab_size
         length = math.prod(shape) if absolute_positions else None
         self.backbone = TransformerBackbone(
-            length, width, depth, heads, dropout, time_conditioning, classes, activation_checkpointing, activation, () if in_blocks else convolutions, expansion
+            length,
+            width,
+            depth,
+            heads,
+            dropout,
+            time_conditioning,
+            classes,
+            activation_checkpointing,
+            activation,
+            convolutions,
+            expansion,
         )
         self.embedding = nn.Embedding(vocab_size + 1, width)
         nn.init.normal_(self.embedding.weight, std=0.25)  # small enough for the first updates to move it
@@ -84,16 +98,16 @@ class Transformer(nn.Module):
         place = torch.arange(z.shape[1], device=z.device)[None]
         if self.is_shifted(blocks is None):
             tokens = F.pad(clean[:, :-1], (1, 0), value=self.mask)
-            attend = causally(None if padding is None else F.pad(padding[:, :-1], (1, 0)))
+            padding = None if padding is None else F.pad(padding[:, :-1], (1, 0))
+            sight = Sight(causally(padding), from_the_left(padding))
             condition = backbone.conditions(t[:, :1], labels)
         else:
-            tokens, attend = (
-                torch.cat([clean, z], dim=1),
-                in_two_halves(place.expand_as(z) if blocks is None else blocks, padding, len(backbone.blocks)),
-            )
+            tokens, blocks = torch.cat([clean, z], dim=1), place.expand_as(z) if blocks is None else blocks
+            attend = in_two_halves(blocks, padding, len(backbone.blocks), backbone.head_width)
+            sight = Sight(attend, over_two_halves(blocks, padding))
             is_noisy = torch.arange(2 * z.shape[1], device=z.device) >= z.shape[1]
             place, condition = place.repeat(1, 2), backbone.conditions(t.repeat(1, 2), labels, is_noisy)
-        return self.norm(backbone.run(self.embedding(tokens), place, condition, attend, positions))
+        return self.norm(backbone.run(self.embedding(tokens), place, condition, sight, positions))
 
     def is_shifted(self, is_autoregressive: bool) -> bool:
         """Then one causal pass predicts each next token, and the mask stands before the first."""

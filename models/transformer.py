@@ -1,6 +1,7 @@
 """A transformer on (batch, length, width)."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from .attention import Attend, everywhere
+from .convolution import Convolve, GatedConvolution, on_both_sides
 from .layers import Conditioning, require_positive, run_block, zeroed
 from .rotary import rotary_angles, rotate
 
@@ -37,26 +39,25 @@ class SquaredReLU(nn.Module):
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": lambda: nn.ReLU(inplace=True), "squared_relu": SquaredReLU}
 
 
-class GatedConvolution(nn.Module):
-    """Each channel is mixed with its neighbours along the sequence, and then gated by the position itself."""
+class Sight(NamedTuple):
+    """What each position may see, for both kinds of layer."""
 
-    def __init__(self, width: int, kernel: int) -> None:
-        super().__init__()
-        self.inputs = nn.Linear(width, 2 * width)
-        self.along = nn.Conv2d(width, width, (1, kernel), padding=(0, kernel // 2), groups=width)
-
-    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
-        values, gate = self.inputs(x).chunk(2, dim=-1)
-        values = values.contiguous() if padding is None else values.masked_fill(padding[..., None], 0)
-        # As an image of one row with its channels last, which needs no copy.
-        return self.along(values[:, None].permute(0, 3, 1, 2))[:, :, 0].mT * F.silu(gate)
+    attend: Attend
+    convolve: Convolve
 
 
 class Block(nn.Module):
     """With a `kernel`, a gated convolution takes the place of attention."""
 
     def __init__(
-        self, width: int, heads: int, dropout: float, condition_width: int | None, activation: str, kernel: int = 0, expansion: int = 4
+        self,
+        width: int,
+        heads: int,
+        dropout: float,
+        condition_width: int | None,
+        activation: str,
+        kernel: int,
+        expansion: int,
     ) -> None:
         super().__init__()
         self.heads = heads
@@ -77,30 +78,27 @@ class Block(nn.Module):
         self.modulation = zeroed(nn.Linear(condition_width, 4 * width)) if condition_width else None
 
     def forward(
-        self,
-        x: Tensor,
-        condition: Tensor | None,
-        rotary: Tensor,
-        attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-        wanted: Tensor | None,
-        padding: Tensor | None,
+        self, x: Tensor, condition: Tensor | None, rotary: Tensor, sight: Sight, layer: int, wanted: Tensor | None
     ) -> Tensor:
         """What follows attention runs only for the last positions, as many as it returns, and of those for `wanted`."""
         first, second = self.modulation(condition).chunk(2, dim=-1) if self.modulation else (None, None)
         normed = _modulate(self.attention_norm(x), first)
-        attended = self.convolution(normed, padding) if self.convolution else self._attention(normed, rotary, attend)
-        if (length := attended.shape[1]) < x.shape[1]:
+        if self.convolution is None:
+            mixed = self._attention(normed, rotary, sight.attend, layer)
+        else:
+            mixed = self.convolution(normed, sight.convolve, layer)
+        if (length := mixed.shape[1]) < x.shape[1]:
             x, second = x[:, -length:], None if second is None else second[:, -length:]
         if wanted is not None:
             second = None if second is None else second[wanted // length, wanted % length % second.shape[1]]
-            x, attended = (part.flatten(0, 1).index_select(0, wanted) for part in (x, attended))
-        x = x + self.dropout(self.attention_out(attended))
+            x, mixed = (part.flatten(0, 1).index_select(0, wanted) for part in (x, mixed))
+        x = x + self.dropout(self.attention_out(mixed))
         return x + self.dropout(self.mlp(_modulate(self.mlp_norm(x), second)))
 
-    def _attention(self, x: Tensor, rotary: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    def _attention(self, x: Tensor, rotary: Tensor, attend: Attend, layer: int) -> Tensor:
         q, k, v = rearrange(self.qkv(x), "b l (part heads d) -> b l part heads d", part=3, heads=self.heads).unbind(2)
         q, k, v = (part.transpose(1, 2) for part in (rotate(q, rotary), rotate(k, rotary), v))
-        return rearrange(attend(q, k, v), "b heads l d -> b l (heads d)")
+        return rearrange(attend(q, k, v, layer), "b heads l d -> b l (heads d)")
 
 
 def _modulate(x: Tensor, modulation: Tensor | None) -> Tensor:
@@ -134,7 +132,7 @@ class TransformerBackbone(nn.Module):
         require_positive(width=width, depth=depth, heads=heads, expansion=expansion)
         if any(kernel < 0 or (kernel and kernel % 2 == 0) for kernel in convolutions):
             raise ValueError(f"Each of convolutions must be an odd size, or 0 for attention; got {list(convolutions)}.")
-        kernels = [*convolutions, *[0] * depth][: depth - 1] + [0]  # the last layer always sees the whole sequence
+        kernels = [*[*convolutions, *[0] * depth][: depth - 1], 0]  # the last layer always sees the whole sequence
         if width % (2 * heads):
             raise ValueError(f"width must be a multiple of twice the heads; got width={width} and heads={heads}.")
         self.head_width, self.activation_checkpointing = width // heads, activation_checkpointing
@@ -154,7 +152,8 @@ class TransformerBackbone(nn.Module):
     ) -> Tensor:
         """(batch, length, width), or (len(wanted), width)."""
         positions = torch.arange(x.shape[1], device=x.device)[None]
-        return self.run(x, positions, self.conditions(t[:, None], labels), everywhere(padding), wanted, padding)
+        sight = Sight(everywhere(padding), on_both_sides(padding))
+        return self.run(x, positions, self.conditions(t[:, None], labels), sight, wanted)
 
     def conditions(self, t: Tensor, labels: Tensor | None, has_time: Tensor | None = None) -> Tensor | None:
         """(batch, 1 or length, width) from `t` in (batch, 1 or length). Only the places of `has_time` get the time."""
@@ -164,7 +163,7 @@ class TransformerBackbone(nn.Module):
         return time if label is None else label[:, None] if time is None else time + label[:, None]
 
     def run(
-        self, x: Tensor, positions: Tensor, condition: Tensor | None, attend: Attend, wanted: Tensor | None = None, padding: Tensor | None = None
+        self, x: Tensor, positions: Tensor, condition: Tensor | None, sight: Sight, wanted: Tensor | None = None
     ) -> Tensor:
         """`positions` is (batch or 1, length)."""
         if self.positions is not None:
@@ -172,9 +171,5 @@ class TransformerBackbone(nn.Module):
         rotary = rotary_angles(positions, self.head_width)
         for number, block in enumerate(self.blocks):
             only = wanted if number == len(self.blocks) - 1 else None
-            x = run_block(block, self.activation_checkpointing, x, condition, rotary, _in_layer(attend, number), only, padding)
+            x = run_block(block, self.activation_checkpointing, x, condition, rotary, sight, number, only)
         return x
-
-
-def _in_layer(attend: Attend, number: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    return lambda q, k, v: attend(q, k, v, number)

@@ -6,3 +6,5 @@ defaults:
 
 loss:
   block_size: 4
+trainer:
+  device_batch_size: 32  # each row passes twice, clean and noisy

@@ -14,6 +14,8 @@ model:
   heads: 12
   dropout: 0.05
   absolute_positions: false
+  convolutions: []
+  expansion: 4
 optimizer:
   lr: 0.0005
   betas: [0.9, 0.999]
@@ -21,7 +23,8 @@ optimizer:
 trainer:
   max_steps: 1000000
   batch_size: 512
-  accumulation: 2  # meant for one 80 GB GPU; more devices need less
+  device_batch_size: 256  # meant for 80 GB
+  compile: true
   warmup_steps: 2000
   decay: cosine
   clip_norm: null

@@ -14,6 +14,8 @@ model:
   heads: 12
   dropout: 0.1
   absolute_positions: false
+  convolutions: []
+  expansion: 4
 optimizer:
   lr: 0.0003
   betas: [0.9, 0.999]
@@ -21,6 +23,8 @@ optimizer:
 trainer:
   max_steps: 1000000
   batch_size: 512
+  device_batch_size: 512  # meant for 80 GB
+  compile: true
   warmup_steps: 2500
   decay: constant
   ema_decay: 0.9999

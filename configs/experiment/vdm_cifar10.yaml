@@ -33,6 +33,7 @@ optimizer:
 trainer:
   max_steps: 10000000
   batch_size: 128
+  device_batch_size: 128  # meant for 80 GB
   warmup_steps: 100
   decay: constant
   clip_norm: null

@@ -5,7 +5,8 @@ max_epochs: null  # passes over the training data
 patience: null  # validations in a row with no better bound
 
 batch_size: 64  # global: shared among devices and micro-batches
-accumulation: 1  # micro-batches a step, on each device
+device_batch_size: null  # the most examples that fit on a device at once; the accumulation follows from it
+accumulation: 1  # micro-batches a step on each device, at least
 warmup_steps: 20
 decay: inverse_sqrt  # or cosine or linear, which reach 0 at the limit, or constant
 clip_norm: 1.0  # null for none
@@ -15,15 +16,19 @@ label_dropout: 0.1  # under conditional=true, the share of examples whose class 
 log_every: 50
 val_every: 250  # every validation saves a checkpoint
 val_passes: 8  # forward passes for each held-out example
+val_draws: content  # what an example's noise depends on; runs of format 1 have index
 val_answers: 256  # with prompts and an end token, how many held-out ones are answered for val/exact_match
 checkpoint_every: null  # further checkpoints, between validations
 keep_checkpoints: 0  # earlier ones to keep, beside the last and the best
 samples: 16  # written at every validation; 0 for none
 sample_steps: 50
 
-accelerator: auto  # cuda (or gpu), or cpu
+quality_samples: 0  # for pictures: samples for FID, KID, precision and recall at every validation
+quality_network: facebook/dinov2-small  # or another hub model, inception, or pixels
+accelerator: auto  # cuda (or gpu), cpu, or mps
 devices: 1  # on this machine; auto takes every GPU
-precision: auto  # bf16-mixed, or 32-true (or 32), which also turns TF32 off
+precision: auto  # bf16-mixed, 16-mixed, or 32-true (or 32), which also turns TF32 off
 workers: 0  # loader processes for each device
+shard: false  # share the weights and the optimizer among the devices (FSDP2)
 compile: false
 profile: false  # run PyTorch's profiler over a few early steps

@@ -14,6 +14,7 @@ from diffusion.core.denoiser import accepts, names
 from diffusion.core.draws import Draws
 from diffusion.core.errors import UserError, require_count
 from diffusion.core.tensors import each_to_device
+from diffusion.data.identity import content_keys
 from diffusion.data.tokens.canvas import encode_prompt
 from diffusion.evaluation.scorer import held_out_passes
 from diffusion.support.progress import progress_bar
@@ -143,7 +144,7 @@ class Completer:
         scores, model = [0.0] * len(rows), self.model
         for numbers, batch in self._batches(list(map(self._with_end, rows)), "Scoring"):
             passes = held_out_passes(
-                model.loss, model.denoiser, batch, Draws.for_examples(0, numbers, self.passes), model.device
+                model.loss, model.denoiser, batch, Draws.for_examples(0, content_keys(batch), self.passes), model.device
             )
             for number, nats in zip(
                 numbers, torch.stack([terms.nelbo for terms in passes]).mean(0).tolist(), strict=True

@@ -7,10 +7,11 @@ from typing import Any
 from diffusion.core.errors import UserError, require_choice
 from diffusion.core.process import Process
 from diffusion.runs.blueprint import Blueprint
+from diffusion.runs.diffusers_export import write_for_diffusers
 from diffusion.runs.export import write_export
 from diffusion.runs.transformers_export import write_for_transformers
 
-_WRITERS = {"diffusion": write_export, "transformers": write_for_transformers}
+_WRITERS = {"diffusion": write_export, "transformers": write_for_transformers, "diffusers": write_for_diffusers}
 
 
 def export_model(folder: Path, denoiser: Any, loss: Process, blueprint: Blueprint, format: str, merge: bool) -> None:

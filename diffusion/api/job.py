@@ -1,6 +1,7 @@
 """One training job, from Hydra's config to its result. `train.py` and `diffusion.train` both come through here."""
 
 import math
+import os
 import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -26,12 +27,12 @@ from diffusion.support.hardware import memory_explained, pick_accelerator, pick_
 from diffusion.training.dry_run import dry_run
 from diffusion.training.experiment import Given, build_experiment, build_settings, build_training_data
 from diffusion.training.launch import run_on_devices
+from diffusion.training.launchers import Place, place_from_launcher
 from diffusion.training.run import train
-from diffusion.training.world import Place, place_from_launcher
 
 _LESS_MEMORY = (
-    "Raise trainer.accumulation, set model.activation_checkpointing=true, or lower trainer.batch_size or the "
-    "sizes of the model and the examples."
+    "Lower trainer.device_batch_size (or raise trainer.accumulation), set model.activation_checkpointing=true or on "
+    "several devices trainer.shard=true, or lower the sizes of the model and the examples."
 )
 
 
@@ -65,6 +66,9 @@ class Job:
         if isinstance(config["init"], str):
             config["init"] = _absolute(config["init"])
         typed = [key for key in typed_keys(overrides) if key != "experiment" or choices.get(key) != RESUMED]
+        is_under_an_agent = "WANDB_SWEEP_ID" in os.environ and "WANDB_MODE" not in os.environ
+        if is_under_an_agent and "mode" in (config.get("logger") or {}) and "logger.mode" not in typed:
+            config["logger"]["mode"] = "online"  # an offline run would never report to its sweep
         flags = (checked(key, plain.get(key, False), bool) for key in ("allow_code", "dry_run"))
         return cls(config, [key for key in typed if key not in ("resume", "allow_code", "dry_run")], *flags)
 
@@ -91,6 +95,12 @@ class Job:
         """The last row of metrics, and the run's folder. `on_rank` is called first in each rank's process."""
         settings, place = build_settings(self.config), place_from_launcher()
         devices = place.ranks if place else pick_device_count(settings.devices, pick_accelerator(settings.accelerator))
+        if devices > 1 and not place and settings.accelerator == "auto" and pick_accelerator("auto") == "cpu":
+            warnings.warn(
+                f"PyTorch finds no CUDA device, so trainer.devices={devices} starts {devices} processes on the CPU. "
+                f"Add trainer.accelerator=cpu if that is meant.",
+                stacklevel=1,
+            )
         with memory_explained(_LESS_MEMORY):
             if self.is_dry:
                 if place is None or place.rank == 0:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,10 +17,11 @@ from diffusion.api.exporting import export_model
 from diffusion.core.abilities import Columns, ComparesSchedules, Fittable, HasLikelihood
 from diffusion.core.batch import Batch
 from diffusion.core.denoiser import accepts, require_time_free
-from diffusion.core.errors import UserError, require_count
+from diffusion.core.errors import UserError, require_choice, require_count
 from diffusion.core.process import Process
 from diffusion.data.dataset import some_conditions
 from diffusion.evaluation import details
+from diffusion.evaluation.breakdown import class_rows
 from diffusion.evaluation.estimate import MAX_PASSES, estimate, full_sum, passes_for
 from diffusion.evaluation.fit import Fit, read_fit
 from diffusion.evaluation.held_out import HeldOut, choose_examples
@@ -32,6 +33,7 @@ from diffusion.runs.blueprint import Blueprint
 from diffusion.runs.calling import call
 from diffusion.runs.weights import Weights, device_of
 from diffusion.sampling.generate import Generated, generate
+from diffusion.sampling.picture_quality import DEFAULT_NETWORK, PictureJudge
 from diffusion.sampling.request import SampleRequest
 from diffusion.support.hardware import exact_float32, inference_batch_size
 
@@ -49,7 +51,7 @@ class Model:
     def using(
         self,
         *,
-        steps: int | None = None,
+        steps: int | Literal["continuous"] | None = None,
         schedule: str | None = None,
         variance: str | None = None,
         decoder_variance: str | float | None = None,
@@ -92,13 +94,16 @@ class Model:
         exact: bool = False,
         paths: int | None = None,
         schedules: bool = False,
+        maps: bool = False,
         seed: int = 0,
+        draws: str = "content",
         batch_size: int | None = None,
     ) -> Score:
         """The bound and its terms on held-out data, by default the run's test split or else its validation split."""
         self.require_scorable(passes, target_error, exact, paths, schedules)
+        require_choice("draws", draws, ("content", "index"))
         loss, chosen = self.loss, self.examples(data, split, limit)
-        scorer = self._scorer(chosen, seed, batch_size)
+        scorer = replace(self._scorer(chosen, seed, batch_size), draws_by=draws)
         notes = details.caveats(self.blueprint, chosen) + details.fit_overlap_notes(self.fitted, chosen)
         further: Columns = {}
         with self.inference():
@@ -109,21 +114,26 @@ class Model:
                 further |= loss.importance_weighted_columns(scorer, paths)
             budget = passes if target_error is None else passes_for(scorer, loss, target_error)
             dims = math.prod(chosen.data.shape)
-            result = full_sum(scorer, loss, dims) if isinstance(budget, str) else estimate(scorer, loss, budget)
+            if isinstance(budget, str):
+                result = full_sum(scorer, loss, dims, maps)
+            else:
+                result = estimate(scorer, loss, budget, with_maps=maps)
+            columns = details.error_columns(result) | further
             tables = {
-                "examples": details.example_rows(chosen, result, further),
+                "examples": details.example_rows(chosen.data, scorer.split, chosen.indices, result.columns, columns),
                 "risk_curve": result.profile.curve_rows(),
                 "bits_by_step": result.profile.rows_by_step(),
                 "bits_by_noise_level": result.profile.rows_by_noise_level(),
             }
+            tables |= {"classes": rows} if (rows := class_rows(tables["examples"])) else {}
             if schedules and isinstance(loss, ComparesSchedules):
                 tables["schedules"] = loss.schedule_rows(scorer, result.passes)
         if target_error is not None and (result.draws_error or 0) > target_error:
             notes.append(f"The error from the draws missed target_error={target_error}. Give more passes.")
-        draws = {"limit": limit, "passes": result.passes, "full_sum": budget == "all", "paths": paths, "seed": seed}
-        settings = self.settings() | details.data_settings(self.blueprint, chosen) | draws
+        used = {"limit": limit, "passes": result.passes, "full_sum": budget == "all", "paths": paths, "seed": seed}
+        settings = self.settings() | details.data_settings(self.blueprint, chosen) | used | {"draws": draws}
         metrics = result.metrics(chosen.data) | gap_metrics(further, Sums.of(result.columns).dims)
-        return Score(metrics, settings, notes, tables)
+        return Score(metrics, settings, notes, tables, details.maps_in_units(chosen.data, result))
 
     def require_scorable(
         self,
@@ -182,6 +192,22 @@ class Model:
         return (
             [text for batch in batches for text in batch] if self.blueprint.form.tokenizer else np.concatenate(batches)
         )
+
+    def quality(
+        self,
+        data: DataChoice = None,
+        *,
+        n: int = 1000,
+        network: str = DEFAULT_NETWORK,
+        split: str | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """FID, KID, precision and recall of n samples against up to n held-out images. The options are `sample`'s."""
+        request, chosen = self.sample_request({"n": n, **options}), self.examples(data, split, None)
+        with self.inference():
+            judge = PictureJudge(network, chosen.data, chosen.data.splits["test"], n, self.device)
+            metrics = judge.metrics((batch.values for batch in self.generate(request)), "test")
+        return metrics | {"quality_network": network, "quality_shortcuts": request.shortcuts(self.loss)}
 
     def answer(self, prompts: Sequence[str], **options: Any) -> list[str]:
         """What the model writes after each prompt. The options are those of `sample`."""

@@ -34,6 +34,7 @@ KEYS = {
     "passes": "forward passes an example (default 10), or all for the full sum over steps",
     "target_error": "or else the error from the draws to aim for, in bits/dim",
     "seed": "of the draws (default 0)",
+    "draws": "content (default), or index to repeat the figures of an evaluation that does not name its draws",
     "batch_size": "changes memory and speed, and not the result",
     "against": "another run, or an evaluation's folder, for a paired difference",
     **CHAIN_KEYS,
@@ -45,6 +46,12 @@ KEYS = {
     "schedules": "masked: true also gives the bound of every named schedule at many step counts",
     "exact": "masked: true also gives -log p(x) and the KL gap, up to 12 tokens",
     "paths": "masked: also an importance-weighted bound over so many paths",
+    "maps": "true also writes what each pixel or token costs, as maps.npy and maps.png",
+    "quality": "pictures: also FID, KID, precision and recall, from so many samples",
+    "quality_network": "a hub model (default facebook/dinov2-small), inception, or pixels",
+    "sampler": "with quality, Gaussian: ancestral (default), ddim or dpm",
+    "guidance": "with quality, conditional models: 1 (default) is the model",
+    "plots": "pdf or svg also writes the plot in that format",
 }
 
 
@@ -82,21 +89,34 @@ def _other_score(options: Options, model: "Model", scoring: dict[str, Any]) -> "
     return loaded.score(**scoring)
 
 
+def _quality(options: Options, model: "Model", scoring: dict[str, Any]) -> dict[str, Any]:
+    given = {key: options[key] for key in ("sampler", "guidance", "seed", "batch_size") if key in options}
+    given |= {"network": options["quality_network"]} if "quality_network" in options else {}
+    return model.quality(scoring["data"], n=typed(options, quality=int)["quality"], split=scoring.get("split"), **given)
+
+
 def evaluate(options: Options) -> None:
     folder, changes = output_folder(options, "eval"), chain_changes(options)
     common = typed(options, seed=int, batch_size=int)
-    scoring = typed(options, split=str, limit=int, passes=int | Literal["all"], target_error=float)
+    scoring = typed(options, split=str, limit=int, passes=int | Literal["all"], target_error=float, draws=str)
     scoring |= {"data": data_options(options), **common}
     extras = typed(options, exact=bool, paths=int, schedules=bool)
     fits = typed(options, fit=bool).get("fit", any(key.startswith("fit.") for key in options))
     if "passes" in scoring and "target_error" in scoring:
         raise UserError("Give passes or target_error, not both.")
 
+    if "quality" not in options and (unused := sorted(options.keys() & {"quality_network", "sampler", "guidance"})):
+        raise UserError(f"{unused[0]} goes with quality=N. Give that, or leave it out.")
+    plots = typed(options, plots=Literal["pdf", "svg"]).get("plots")
+
     model = open_model(options)
     model.require_scorable(scoring.get("passes", 1), scoring.get("target_error"), **extras)
     other = _other_score(options, model, scoring) if "against" in options else None
     model = _fitted(model, options, changes, common) if fits else model.using(**changes)
-    score = model.score(**scoring, **extras)
+    quality = _quality(options, model, scoring) if "quality" in options else {}
+    score = model.score(**scoring, **extras, **typed(options, maps=bool))
+    named = {name: quality.pop(name) for name in list(quality) if "/" not in name}
+    score = replace(score, metrics=score.metrics | quality, settings=score.settings | named)
     if other is not None:
         against = {"against": str(Path(options["against"]).expanduser().absolute())}
         against["against_weights_hash"] = other.settings["weights_hash"]
@@ -105,13 +125,15 @@ def evaluate(options: Options) -> None:
             score, metrics=score.metrics | score.difference(other), settings=score.settings | against, notes=notes
         )
 
-    from diffusion.report.evaluation_view import score_table, write_score_picture
+    from diffusion.report.evaluation_view import score_table, write_map_picture, write_score_plot
 
     print(score_table(score), flush=True)
     score.save(folder)
     if model.fitted is not None:
         model.fitted.save(folder / "fit.json")
-    write_score_picture(folder / "risk_curve.png", score)
+    write_score_plot(folder, score, plots)
+    if score.maps is not None:
+        write_map_picture(folder / "maps.png", score, model.examples(scoring["data"], scoring.get("split"), 1).data)
     print(f"Results: {folder}")
 
 

@@ -8,7 +8,7 @@ from diffusion.cli.options import LOADING_KEYS, Options, open_model, output_fold
 KEYS = {
     **LOADING_KEYS,
     "out": "a new folder for the export",
-    "format": "diffusion (default), or transformers for its Auto classes",
+    "format": "diffusion (default), transformers for its Auto classes, or diffusers for a DDPMPipeline",
     "merge": "true adds LoRA adapters into the weights",
 }
 

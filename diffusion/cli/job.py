@@ -13,8 +13,8 @@ from diffusion.core.errors import UserError
 from diffusion.runs.folder import RunFolder
 from diffusion.support.storage import write_json
 from diffusion.training.experiment import Given
+from diffusion.training.launchers import Place
 from diffusion.training.signals import Stopped
-from diffusion.training.world import Place
 
 
 def _warn_on_rank_0(place: Place) -> None:

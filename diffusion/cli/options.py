@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 
@@ -25,12 +25,13 @@ LOADING_KEYS: Keys = {
     "allow_code": "true lets the run name classes from outside this package",
 }
 CHAIN_KEYS: Keys = {
-    "device": "auto (default), cpu, cuda or cuda:N",
-    "steps": "the chain's number of steps, if not the model's own",
+    "device": "auto (default), cpu, cuda, cuda:N or mps",
+    "steps": "the chain's number of steps, if not the model's own; Gaussian: also continuous",
     "fitted": "a fit.json from diffusion-eval fit=true, or its folder",
     "schedule": "masked: linear, cosine or polynomial",
     "block_size": "masked: another size of block, for a causal language model or a model that was trained with blocks",
-    "variance": "Gaussian: posterior or beta",
+    "variance": "Gaussian: posterior, beta, or bayes for each value's own",
+    "decoder": "Gaussian: gaussian or vdm",
     "decoder_variance": "Gaussian: a number, beta or posterior",
     "clip": "Gaussian: whether the predicted x_0 is clipped to [-1, 1]",
 }
@@ -90,9 +91,8 @@ def open_model(options: Options) -> "Model":
 
 
 def chain_changes(options: Options) -> dict[str, Any]:
-    changes = typed(
-        options, steps=int, block_size=int, fitted=str, schedule=str, variance=str, clip=bool, decoder_variance=str
-    )
+    changes = typed(options, steps=int | Literal["continuous"], block_size=int, fitted=str, schedule=str)
+    changes |= typed(options, variance=str, clip=bool, decoder=str, decoder_variance=str)
     is_number = changes.get("decoder_variance", "beta") not in ("beta", "posterior")
     return changes | (typed(options, decoder_variance=float) if is_number else {})
 

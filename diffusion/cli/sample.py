@@ -40,7 +40,7 @@ REQUEST_KEYS = {
     "temperature": "masked: default 1",
     "top_p": "masked: default 1",
     "order": "masked: random (default) or confidence",
-    "sampler": "Gaussian: ancestral (default) or ddim",
+    "sampler": "Gaussian: ancestral (default), ddim, or dpm, which is of the second order",
 }
 KEYS = {
     **LOADING_KEYS,

@@ -26,8 +26,8 @@ class Examples(Protocol):
     @property
     def denoiser(self) -> Denoiser: ...
 
-    def batches(self, size: int, label: str | None = None) -> Iterator[tuple[Sequence[int], Batch]]:
-        """Indices and their examples. With a label there is a progress bar."""
+    def batches(self, size: int, label: str | None = None) -> Iterator[tuple[Sequence[int | str], Batch]]:
+        """Examples, after the keys of their draws. With a label there is a progress bar."""
 
     def passes(self, process: Process, count: int, label: str) -> Iterator[list[LossTerms]]:
         """For each batch, the terms of `count` stratified passes."""
@@ -70,6 +70,3 @@ class ExportsFiles(Protocol):
 
     def export_files(self) -> dict[str, dict[str, Any]]:
         """JSON content by file name."""
-
-    def network_times(self) -> Tensor:
-        """The t that the network is told at each step of that chain."""

@@ -58,10 +58,10 @@ class Draws:
         return replace(draws, seeds=tuple(derive_seed(seed, "row", step, row) for row in range(batch)))
 
     @classmethod
-    def for_examples(cls, seed: int, indices: Sequence[int], passes: int, replicate: int = 0) -> list["Draws"]:
+    def for_examples(cls, seed: int, indices: Sequence[int | str], passes: int, replicate: int = 0) -> list["Draws"]:
         """`passes` draws, stratified within each held-out example: only their mean is unbiased.
 
-        An example's draws depend on (seed, its index, replicate), never on its batch or rank.
+        An example's draws depend on (seed, its entry of `indices`, replicate), never on its batch or rank.
         """
         keys = [(seed, "example", index, replicate) for index in indices]
         quantiles = torch.stack([_stratified(passes, seeded(*key)) for key in keys], dim=1)

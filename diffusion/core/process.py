@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from diffusion.core.batch import Batch
 from diffusion.core.denoiser import Denoiser, names
 from diffusion.core.draws import Draws
-from diffusion.core.tensors import to_device
+from diffusion.core.tensors import in_float64, to_device
 from diffusion.core.terms import LossTerms, StepTable
 
 # Called with the chain's state, and the share of the work that is done.
@@ -54,7 +54,7 @@ class Process(nn.Module, ABC):
 
     def to_stored(self, x: Tensor) -> Tensor:
         """A state of the reverse chain in the data set's values, as floats that are NaN where there is none yet."""
-        return x.double()
+        return in_float64(x)
 
     def denoiser_arguments(self) -> dict[str, Any]:
         """What a denoiser's constructor is told, if it names them, besides `shape`, `levels` and `classes`."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from diffusion.core.errors import UserError, require_count
 
 MAX_STEPS = 100_000  # the tables, and the masked family's (step, count) table, grow with it
+WITHOUT_FLOAT64 = {"mps"}
 
 
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -55,6 +56,10 @@ def each_to_device(tensors: Mapping[str, Tensor | None], device: torch.device) -
     return {name: to_device(tensor, device) for name, tensor in tensors.items() if tensor is not None}
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """The host, if the device has no such type, as Apple's does not."""
+    return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
+
+
 def in_float64(tensor: Tensor) -> Tensor:
-    """On the host, if the device has no such type, as Apple's does not."""
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
+    return tensor.to(float64_device(tensor.device)).double()

@@ -39,7 +39,9 @@ class LossTerms:
         dims = self.dims - filling
         objective = self.objective * (self.dims.sum() / dims.sum().clamp(min=1))
         simple = self.simple * (self.dims / dims.clamp(min=1))
-        return replace(self, objective=objective, simple=simple, dims=dims, parts=self.at_one_time)
+        return replace(
+            self, objective=objective, simple=simple, dims=dims, parts=replace(self.at_one_time, by_value=None)
+        )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from diffusion.data import first_release
 from diffusion.data.journal import Journal
 from diffusion.support.storage import write_text
 
-_LAYOUT = 2  # raise it when prepared files change meaning
+_LAYOUT = 3  # raise it when prepared files change meaning
 Meta = dict[str, Any]
 
 

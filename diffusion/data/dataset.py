@@ -68,6 +68,8 @@ class Data:
     bits: int | None = None  # the depth that was taken for deep image files, which other data must be read with too
     end_token: int | None = None  # if one follows each example, so that the likelihood includes its length
     is_chat: bool = False
+    columns: tuple[str, ...] = ()  # of a table, the names of an example's values
+    texts: dict[str, int] = field(default_factory=dict)  # as `sources`, but the same under every tokenizer
     reading: int = 2  # 1 if the files were read by the first release's rules
     account: Account = field(default_factory=Account)
 
@@ -100,6 +102,7 @@ class Data:
             "bits": self.bits,
             "end_token": self.end_token,
             "is_chat": self.is_chat,
+            "columns": list(self.columns),
             "reading": self.reading,
         }
 

@@ -38,8 +38,11 @@ class _Only:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def rows_within(self, indices: Indices) -> Indices:
+        return self.rows[indices]
+
     def batch(self, indices: Indices, jitter: Jitter = None) -> Batch:
-        return self.split.batch(self.rows[indices], jitter)
+        return self.split.batch(self.rows_within(indices), jitter)
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,11 @@ class _AllBut:
     def __len__(self) -> int:
         return len(self.split) - len(self.kept_before)
 
+    def rows_within(self, indices: Indices) -> Indices:
+        return indices + np.searchsorted(self.kept_before, indices, side="right")
+
     def batch(self, indices: Indices, jitter: Jitter = None) -> Batch:
-        return self.split.batch(indices + np.searchsorted(self.kept_before, indices, side="right"), jitter)
+        return self.split.batch(self.rows_within(indices), jitter)
 
 
 def _chunks(hashes: Array) -> Iterator[tuple[int, NDArray]]:

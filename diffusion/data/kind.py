@@ -32,6 +32,7 @@ class Kind(Protocol):
     folder: str | None  # for a file of each sample; None if they go into one array
     overview: str | None  # the file of a sample folder that `show` writes
     preview_factor: int  # how many samples show as much as one picture does
+    header: tuple[str, ...] | None  # if the samples are the rows of a table
 
     def canvas(self, seed: int, takes_padding: bool, continues: bool, **options: Any) -> Canvas:
         """`continues` says that the process can write past the length that it was trained on."""
@@ -52,6 +53,12 @@ class Kind(Protocol):
 
     def picture(self, frame: NDArray, span: NDArray) -> Image.Image:
         """`span` holds the samples that set the scale."""
+
+    def example(self, batch: Batch, span: Batch) -> str | Image.Image:
+        """One of the data's own examples, for a report."""
+
+    def map_picture(self, batch: Batch, bits: NDArray, titles: Sequence[str]) -> Image.Image:
+        """A few examples, with what each of their values costs."""
 
 
 def kind_of(data: Data) -> Kind:

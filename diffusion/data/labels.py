@@ -1,8 +1,9 @@
 """Whether a model sees the data's classes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +11,30 @@ from torch import Tensor
 
 from diffusion.core.batch import Batch
 from diffusion.core.errors import UserError
-from diffusion.data.dataset import Data, Mapped, Split
+from diffusion.data.dataset import Data, Mapped, Split, batches
 
 
 def _relabelled(ids: Tensor | None, batch: Batch) -> Batch:
     return batch.with_labels(None if ids is None else ids[batch.labels])
 
 
+@dataclass(frozen=True)
+class _Relabelled(Mapped):
+    classes: tuple[str, ...]  # of the split within
+
+
+def example_classes(split: Any, indices: Sequence[int]) -> list[str] | None:
+    """Also where the model is not told them."""
+    while isinstance(split, _Relabelled) and not split.classes:
+        split = split.split
+    if not isinstance(split, _Relabelled) or split.split.batch(np.arange(1)).labels is None:
+        return None
+    labels = torch.cat([batch.conditions["labels"] for _, batch in batches(split.split, indices)])
+    return [split.classes[label] for label in labels.tolist()]
+
+
 def _with_ids(data: Data, ids: Tensor | None) -> dict[str, Split]:
-    return {name: Mapped(split, partial(_relabelled, ids)) for name, split in data.splits.items()}
+    return {name: _Relabelled(split, partial(_relabelled, ids), data.classes) for name, split in data.splits.items()}
 
 
 def unconditional(data: Data) -> Data:

@@ -1,16 +1,23 @@
 """What stands beside a score: the settings that repeat it, each example's row, and the caveats."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from diffusion import __version__
 from diffusion.core.abilities import Columns
 from diffusion.core.errors import UserError
 from diffusion.core.process import Process
 from diffusion.data.cache import digest
-from diffusion.data.identity import content_fingerprint
+from diffusion.data.dataset import Data, Split
+from diffusion.data.identity import content_fingerprint, example_hashes
+from diffusion.data.labels import example_classes
+from diffusion.data.names import example_ids
 from diffusion.evaluation.estimate import Estimate
 from diffusion.evaluation.fit import Fit
 from diffusion.evaluation.held_out import WHOLE, HeldOut
@@ -56,16 +63,30 @@ def data_settings(blueprint: Blueprint, chosen: HeldOut) -> dict[str, Any]:
     return settings
 
 
-def example_rows(chosen: HeldOut, estimate: Estimate, further: Columns) -> Table:
+def example_rows(data: Data, split: Split, indices: Sequence[int], columns: Tensor, further: Columns) -> Table:
     """Nats for each example, in the data's own units."""
-    prior, steps, decoder, simple, dims = estimate.columns.T
-    decoder = decoder + dims * chosen.data.log_scale
-    nelbo, errors = prior + steps + decoder, estimate.draw_errors
-    columns = {"dims": dims.long(), "bits_per_dim": nelbo / dims / math.log(2), "nelbo": nelbo}
-    columns |= {"prior": prior, "steps": steps, "decoder": decoder, "l_simple": simple / dims}
-    columns |= ({} if errors is None else {"nelbo_se_draws": errors}) | further
-    rows = zip(chosen.indices, chosen.hashes, *(column.tolist() for column in columns.values()), strict=True)
-    return [dict(zip(["example", "hash", *columns], row, strict=True)) for row in rows]
+    prior, steps, decoder, simple, dims = columns.T
+    decoder = decoder + dims * data.log_scale
+    nelbo = prior + steps + decoder
+    numbers = {"dims": dims.long(), "bits_per_dim": nelbo / dims / math.log(2), "nelbo": nelbo}
+    numbers |= {"prior": prior, "steps": steps, "decoder": decoder, "l_simple": simple / dims} | further
+    table: dict[str, Sequence[Any]] = {"example": indices, "hash": example_hashes(split, indices)}
+    table |= {name: column.tolist() for name, column in numbers.items()} | {"id": example_ids(split, indices)}
+    table |= {"class": classes} if (classes := example_classes(split, indices)) else {}
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+
+def error_columns(estimate: Estimate) -> Columns:
+    """One replicate shows no error."""
+    if estimate.draw_errors is None:
+        return {"nelbo_se": torch.full((len(estimate.columns),), math.nan)}
+    return {"nelbo_se": estimate.draw_errors, "nelbo_se_draws": estimate.draw_errors}
+
+
+def maps_in_units(data: Data, estimate: Estimate) -> NDArray | None:
+    if estimate.maps is None:
+        return None
+    return estimate.maps.numpy() + (0 if data.scale is None else np.log(data.scale).astype(np.float32))
 
 
 def fit_settings(chosen: HeldOut, passes: int, seed: int) -> dict[str, Any]:

@@ -19,19 +19,11 @@ _PILOT_EXAMPLES = 64
 
 @dataclass(frozen=True)
 class Estimate:
-    replicates: Tensor  # (one or two, examples, columns)
+    columns: Tensor  # (examples, columns)
+    draw_errors: Tensor | None  # each example's standard error in nats
+    maps: Tensor | None
     profile: StepProfile
     passes: int  # of all replicates together
-
-    @property
-    def columns(self) -> Tensor:
-        return self.replicates.mean(0)
-
-    @property
-    def draw_errors(self) -> Tensor | None:
-        """Each example's standard error in nats: the mean of two replicates errs as half their difference does."""
-        nats = Sums.of(self.replicates).nelbo
-        return (nats[0] - nats[1]).abs() / 2 if len(nats) == 2 else None
 
     @property
     def draws_error(self) -> float | None:
@@ -50,16 +42,16 @@ class Estimate:
         return metrics
 
 
-def estimate(scorer: Scorer, loss: Process, passes: int, label: str = "Scoring") -> Estimate:
+def estimate(scorer: Scorer, loss: Process, passes: int, label: str = "Scoring", with_maps: bool = False) -> Estimate:
     """Two replicates share the budget, unless it is one pass."""
     count = min(passes, 2)
-    return Estimate(*scorer.replicates(loss, count, passes // count, label), passes // count * count)
+    return Estimate(*scorer.replicates(loss, count, passes // count, label, with_maps), passes // count * count)
 
 
-def full_sum(scorer: Scorer, loss: Process, dims: int) -> Estimate:
+def full_sum(scorer: Scorer, loss: Process, dims: int, with_maps: bool = False) -> Estimate:
     """Every step once. That is one replicate, so its error is not split."""
     even, passes = loss.over_every_step(dims)
-    return Estimate(*scorer.replicates(even, 1, passes, "Scoring every step"), passes)
+    return Estimate(*scorer.replicates(even, 1, passes, "Scoring every step", with_maps), passes)
 
 
 def passes_for(scorer: Scorer, loss: Process, target: float) -> int:

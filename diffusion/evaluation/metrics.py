@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from diffusion.core.statistics import standard_error
+from diffusion.core.tensors import in_float64
 from diffusion.core.terms import LossTerms
 from diffusion.data.dataset import Data
 
@@ -37,7 +38,7 @@ COLUMNS = Sums._fields
 def as_columns(terms: LossTerms) -> Tensor:
     """(batch, 5) in float64."""
     columns = Sums(terms.prior, terms.steps, terms.decoder, terms.simple * terms.dims, terms.dims)
-    return torch.stack([column.detach().double() for column in columns], dim=1)
+    return torch.stack([in_float64(column.detach()) for column in columns], dim=1)
 
 
 def means_on_device(totals: Tensor, split: str, data: Data) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diffusion.core.abilities import Row
 from diffusion.core.statistics import smoothed_means
+from diffusion.core.tensors import in_float64
 from diffusion.core.terms import LossTerms, StepTable
 
 _RANGES = 20
@@ -25,7 +26,7 @@ class StepProfile:
         for terms in (one.at_one_time for one in passes):
             t = terms.t.cpu().double() - _ROUNDING
             index = torch.searchsorted(self.table.t, t).clamp(max=len(self.table.t) - 1)
-            dims, risk, steps = torch.stack([terms.dims.double(), terms.risk.double(), terms.steps.double()]).cpu()
+            dims, risk, steps = torch.stack([in_float64(one) for one in (terms.dims, terms.risk, terms.steps)]).cpu()
             drawn_nats = steps - dims * self.constant.sum()
             self.sums.index_add_(1, index, torch.stack([(dims > 0).double(), dims, risk * dims, drawn_nats, 0 * dims]))
         self.sums[4, 0] += sum(int(terms.dims.sum()) for terms in passes)  # which leaves out any filling

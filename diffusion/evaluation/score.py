@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from diffusion.core.errors import UserError
 from diffusion.core.statistics import standard_error
@@ -14,6 +16,7 @@ from diffusion.evaluation.metrics import Metrics
 from diffusion.support.storage import (
     read_csv,
     read_json,
+    replacing,
     require_new_folder,
     require_readable_version,
     write_csv,
@@ -30,6 +33,7 @@ class Score:
     settings: dict[str, Any]  # what is needed to repeat it
     notes: list[str]  # what a reader of the figure should know
     tables: dict[str, Table] = field(repr=False)  # each is saved as NAME.csv; "examples" has a row for each
+    maps: NDArray | None = field(default=None, repr=False)  # (examples, *shape): nats that add up to each one's nelbo
 
     @property
     def hashes(self) -> list[str]:
@@ -59,6 +63,9 @@ class Score:
         require_new_folder(folder)
         for name, rows in self.tables.items():
             write_csv(folder / f"{name}.csv", rows)
+        if self.maps is not None:
+            with replacing(folder / "maps.npy") as file:
+                np.save(file, self.maps)
         summary = {**self.metrics, **self.settings, "notes": self.notes, "format_version": FORMAT_VERSION}
         write_json(folder / "summary.json", summary)
 

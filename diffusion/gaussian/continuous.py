@@ -73,7 +73,12 @@ class ContinuousTime(nn.Module):
 
 
 def continuous_terms(
-    loss: "GaussianLoss", time: ContinuousTime, denoiser: Denoiser, x: Tensor, draws: Draws, conditions: dict[str, Tensor]
+    loss: "GaussianLoss",
+    time: ContinuousTime,
+    denoiser: Denoiser,
+    x: Tensor,
+    draws: Draws,
+    conditions: dict[str, Tensor],
 ) -> ValueTerms:
     uniform_share, decoder_share = shares(loss.objective, draws.passes)
     decoder_share = 0.0 if loss.decoder == "vdm" else decoder_share

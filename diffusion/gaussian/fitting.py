@@ -37,9 +37,9 @@ def best_chain(loss: "GaussianLoss", examples: Examples, steps: int, passes: int
 def _values_and_decoder_means(loss: "GaussianLoss", examples: Examples) -> tuple[Tensor, Tensor]:
     """From one more pass over the first examples."""
     values, means = [], []
-    for indices, batch in examples.batches(examples.batch_size):
+    for keys, batch in examples.batches(examples.batch_size):
         x = loss.from_stored(to_device(batch.x, examples.device))
-        (draws,) = Draws.for_examples(examples.seed, indices, passes=1, replicate=2)
+        (draws,) = Draws.for_examples(examples.seed, keys, passes=1, replicate=2)
         epsilon = to_device(draws.normal(*x.shape[1:]), x.device).flatten(1)
         at_first = coefficients(loss, torch.zeros(len(x), dtype=torch.long), x)
         conditions = each_to_device(batch.conditions, x.device)

@@ -26,7 +26,14 @@ from diffusion.gaussian.prediction import PREDICTIONS, read_output, run_network
 from diffusion.gaussian.sampler import GaussianSampler
 from diffusion.gaussian.schedule import USUAL_STEPS, AnySchedule, ContinuousSchedule, GaussianSchedule, log_snr_schedule
 from diffusion.gaussian.terms import summed
-from diffusion.gaussian.variance import Variance, base_variances, needs_steps, step_constants, step_weights, variances_along
+from diffusion.gaussian.variance import (
+    Variance,
+    base_variances,
+    needs_steps,
+    step_constants,
+    step_weights,
+    variances_along,
+)
 
 
 class GaussianLoss(Process):
@@ -208,7 +215,11 @@ class GaussianLoss(Process):
         return x if self.levels is None else ((x + 1) / 2 * (self.levels - 1)).round().clamp(0, self.levels - 1)
 
     def denoiser_arguments(self) -> dict[str, Any]:
-        return {"learn_variance": self.has_variance_output, "log_snr": self.network_log_snr, "predicts": self.prediction}
+        return {
+            "learn_variance": self.has_variance_output,
+            "log_snr": self.network_log_snr,
+            "predicts": self.prediction,
+        }
 
     def require_suits(self, levels: int | None, is_text: bool) -> None:
         if is_text:
@@ -217,8 +228,12 @@ class GaussianLoss(Process):
             raise UserError(f"The loss has levels={self.levels}, but the data has levels={levels}.")
 
     def require_can_use(self, denoiser: Denoiser) -> None:
-        if self.variance_name == "bayes" and not (names(denoiser, "with_variance") and getattr(denoiser, "bayes", True)):
-            raise UserError("variance=bayes needs a network with a Bayes head: model.bayes_head=true, on data with levels.")
+        if self.variance_name == "bayes" and not (
+            names(denoiser, "with_variance") and getattr(denoiser, "bayes", True)
+        ):
+            raise UserError(
+                "variance=bayes needs a network with a Bayes head: model.bayes_head=true, on data with levels."
+            )
 
     def using(
         self,
@@ -318,8 +333,7 @@ class GaussianLoss(Process):
         return self.in_steps().changed(path, chain.get("variances") or [], clip=chain.get("clip"))
 
     def export_files(self) -> dict[str, dict[str, Any]]:
-        config = scheduler_config(self.in_steps().chain, self.prediction, self.variance_name, self.clip)
-        return {"scheduler_config.json": config}
-
-    def network_times(self) -> Tensor:
-        return self.in_steps().chain.t
+        """Continuous time becomes the steps t = 1/1000, ..., 1, since diffusers has only such a grid."""
+        start, end = self.network_log_snr[[0, -1]].tolist()
+        chain = self.chain if self.time is None else log_snr_schedule(USUAL_STEPS, start=start, end=end)
+        return {"scheduler_config.json": scheduler_config(chain, self.prediction, self.variance_name, self.clip)}

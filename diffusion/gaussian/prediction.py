@@ -30,7 +30,9 @@ def implied_noise(output: Tensor, x_t: Tensor, signal: Tensor, noise: Tensor, pr
     return epsilon
 
 
-def run_network(loss: "GaussianLoss", denoiser: Denoiser, x_t: Tensor, t: Tensor, conditions: dict[str, Tensor]) -> Tensor:
+def run_network(
+    loss: "GaussianLoss", denoiser: Denoiser, x_t: Tensor, t: Tensor, conditions: dict[str, Tensor]
+) -> Tensor:
     """With `with_variance`, a Bayes head returns Var[ε | x_t] after its prediction."""
     return denoiser(x_t, t, **conditions, **({"with_variance": True} if loss.variance_name == "bayes" else {}))
 

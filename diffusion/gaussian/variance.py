@@ -60,9 +60,7 @@ def learned_log_ratio(output: Tensor, log_range: Tensor) -> Tensor:
     return (output + 1) / 2 * log_range
 
 
-def base_variances(
-    schedule: GaussianSchedule, variance: Variance, decoder_variance: str | float | None
-) -> Tensor:
+def base_variances(schedule: GaussianSchedule, variance: Variance, decoder_variance: str | float | None) -> Tensor:
     """σ_1²..σ_T². Unless it is given, σ_1² is β_1, which suits every schedule.
 
     A learned variance is the posterior's times a ratio for each dimension, so one set of tables serves both kinds.

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from diffusion.masked.loss import MaskedLoss
 
 
-def _factors(loss: "MaskedLoss", examples: Examples, label: str) -> Iterator[tuple[int, list[Factor]]]:
+def _factors(loss: "MaskedLoss", examples: Examples, label: str) -> Iterator[tuple[int | str, list[Factor]]]:
     """For each example, the parts whose probabilities multiply to its own."""
-    for (index,), batch in examples.batches(1, label):
+    for (key,), batch in examples.batches(1, label):
         x = loss.from_stored(to_device(batch.x, examples.device))
         x, scored, conditions = loss.prepare(examples.denoiser, x, **batch.keywords)
         blocks = Blocks(scored, loss.block_size) if loss.block_size else None
@@ -33,7 +33,7 @@ def _factors(loss: "MaskedLoss", examples: Examples, label: str) -> Iterator[tup
         whole = Sequence(
             examples.denoiser, x[0], scored[0].nonzero()[:, 0], loss.vocab_size, conditions, examples.batch_size
         )
-        yield index, [*blocks_of(whole, blocks, examples.ignores_time)] if blocks and scored.any() else [whole]
+        yield key, [*blocks_of(whole, blocks, examples.ignores_time)] if blocks and scored.any() else [whole]
 
 
 @torch.no_grad()
@@ -56,8 +56,8 @@ def exact_columns(loss: "MaskedLoss", examples: Examples) -> Columns:
 def importance_weighted_columns(loss: "MaskedLoss", examples: Examples, paths: int) -> Columns:
     """The bound, and what it gains on the ELBO of the same paths: in expectation, at most the KL gap."""
     rows = []
-    for index, factors in _factors(loss, examples, "Importance-weighted bound"):
-        generator, longest = seeded(examples.seed, "paths", index), max(len(factor.free) for factor in factors)
+    for key, factors in _factors(loss, examples, "Importance-weighted bound"):
+        generator, longest = seeded(examples.seed, "paths", key), max(len(factor.free) for factor in factors)
         uniforms = torch.rand(
             paths, longest, dtype=torch.float64, generator=generator
         )  # shared, so that passes are too

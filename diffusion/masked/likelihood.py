@@ -12,7 +12,7 @@ from torch import Tensor
 from diffusion.core.denoiser import Denoiser
 from diffusion.core.errors import UserError
 from diffusion.core.tensors import to_device
-from diffusion.masked.cross_entropy import default_chunk_size, masked_cross_entropy
+from diffusion.masked.cross_entropy import masked_cross_entropy
 from diffusion.masked.schedule import AnySchedule, MaskedSchedule, reveal_times
 
 MAX_EXACT_LENGTH = 12
@@ -53,7 +53,7 @@ class Sequence:
                 times[:, None].expand(-1, len(self.x)) if "clean" in conditions else times,
                 flags[0],
                 self.vocab_size,
-                min(default_chunk_size(device), max(int(flags[1].sum()), 1)),
+                None,
                 conditions,
                 flags[1],
             )

@@ -12,13 +12,13 @@ from diffusion.core.denoiser import Denoiser, accepts, require_time_free
 from diffusion.core.draws import Draws, draws_for
 from diffusion.core.errors import UserError, require_choice, require_count
 from diffusion.core.process import OnStep, Process
-from diffusion.core.tensors import each_to_device, time_grid, to_device
+from diffusion.core.tensors import each_to_device, in_float64, time_grid, to_device
 from diffusion.core.terms import LossTerms, StepTable
 from diffusion.core.weighting import Weighting
 from diffusion.masked import gap
 from diffusion.masked.block_sampler import BlockSampler, Stop
 from diffusion.masked.blocks import Blocks, require_does_blocks, require_no_leak, up_to_the_blocks_end
-from diffusion.masked.cross_entropy import default_chunk_size, masked_cross_entropy
+from diffusion.masked.cross_entropy import masked_cross_entropy
 from diffusion.masked.curve import CountCurve, require_fitted_steps
 from diffusion.masked.masking import EvenStepSampler, Masking, MaskSampler
 from diffusion.masked.sampler import MaskedSampler
@@ -149,9 +149,8 @@ class MaskedLoss(Process):
     def terms(self, denoiser: Denoiser, x: Tensor, masking: Masking, conditions: dict[str, Tensor]) -> LossTerms:
         """The estimates for one given masking."""
         t = to_device(masking.t, x.device, torch.float32)
-        chunk_size = self.chunk_size or default_chunk_size(x.device)
-        summed = masked_cross_entropy(denoiser, x, t, masking.mask, self.vocab_size, chunk_size, conditions).sum(1)
-        return terms_of(self, summed, masking)
+        nats = masked_cross_entropy(denoiser, x, t, masking.mask, self.vocab_size, self.chunk_size, conditions)
+        return terms_of(self, nats, masking)
 
     def _block_terms(
         self, denoiser: Denoiser, x: Tensor, blocks: Blocks, draws: Draws, conditions: dict[str, Tensor]
@@ -164,8 +163,9 @@ class MaskedLoss(Process):
             self._has_no_leak.add(id(denoiser))
         masking = self.draw_masking(blocks.slots, blocks.draws(draws))
         t, mask = to_device(blocks.spread(masking.t), x.device, torch.float32), blocks.spread(masking.mask)
-        chunk_size = self.chunk_size or default_chunk_size(x.device)
-        nats = masked_cross_entropy(denoiser, x, t, mask, self.vocab_size, chunk_size, conditions | blocks.keywords(x))
+        nats = masked_cross_entropy(
+            denoiser, x, t, mask, self.vocab_size, self.chunk_size, conditions | blocks.keywords(x)
+        )
         return terms_of_blocks(self, nats, masking, blocks)
 
     def sample(
@@ -203,7 +203,7 @@ class MaskedLoss(Process):
         return values.flatten(1) if values.is_floating_point() else values.flatten(1).long()
 
     def to_stored(self, x: Tensor) -> Tensor:
-        return x.double().masked_fill(x == self.vocab_size, torch.nan)
+        return (values := in_float64(x)).masked_fill(values == self.vocab_size, torch.nan)
 
     def denoiser_arguments(self) -> dict[str, Any]:
         return {"vocab_size": self.vocab_size, "learn_variance": False, "log_snr": None}
@@ -218,6 +218,8 @@ class MaskedLoss(Process):
             require_does_blocks(denoiser, self.block_size)
 
     def using(self, steps: int | None = None, schedule: str | None = None, block_size: int | None = None) -> Self:
+        if steps is not None:
+            require_count("steps", steps)
         if block_size is not None:
             return self.copy()._cut_into(block_size)._use(self.schedule, self.schedule_name).using(steps, schedule)
         if schedule is not None:

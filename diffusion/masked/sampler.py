@@ -9,7 +9,7 @@ from torch import Tensor
 from diffusion.core.denoiser import Denoiser, guided, without_labels
 from diffusion.core.draws import Draws
 from diffusion.core.errors import UserError
-from diffusion.core.tensors import to_device
+from diffusion.core.tensors import float64_device, in_float64, to_device
 from diffusion.masked.cross_entropy import default_chunk_size, logits_at
 from diffusion.masked.schedule import AnySchedule, reveal_times
 
@@ -68,12 +68,13 @@ class MaskedSampler:
         """A token and its probability at each wanted position, in the shape of z. Elsewhere the probability is -1."""
         positions = to_device(wanted.flatten().nonzero()[:, 0], z.device)
         chunk_size = default_chunk_size(z.device)
-        quantiles = to_device(uniform[wanted], z.device).split(chunk_size)
-        tokens, chance = torch.zeros_like(z), torch.full(z.shape, -1.0, dtype=torch.float64, device=z.device)
+        exact = float64_device(z.device)
+        quantiles = to_device(uniform[wanted], exact).split(chunk_size)
+        tokens, chance = torch.zeros_like(z, device=exact), torch.full(z.shape, -1.0, dtype=torch.float64, device=exact)
         every_chunk = self._logits(
             denoiser, z, to_device(t, z.device, torch.float32), positions, chunk_size, conditions
         )
-        for logits, quantile, places in zip(every_chunk, quantiles, positions.split(chunk_size), strict=True):
+        for logits, quantile, places in zip(every_chunk, quantiles, positions.to(exact).split(chunk_size), strict=True):
             # The inverse CDF in float64: Gumbel noise in float32 would cut off rare tokens.
             cdf = self._weights(logits).cumsum(1)
             if not cdf[:, -1].isfinite().all():
@@ -81,8 +82,8 @@ class MaskedSampler:
             drawn = torch.searchsorted(cdf / cdf[:, -1:], quantile[:, None], right=True)
             tokens.view(-1)[places] = drawn[:, 0]
             if self.by_confidence:
-                chance.view(-1)[places] = logits.double().softmax(1).gather(1, drawn)[:, 0]
-        return tokens, chance
+                chance.view(-1)[places] = in_float64(logits).softmax(1).gather(1, drawn)[:, 0]
+        return tokens.to(z.device), chance
 
     def _logits(
         self, denoiser: Denoiser, z: Tensor, t: Tensor, positions: Tensor, chunk_size: int, given: dict[str, Tensor]
@@ -99,7 +100,8 @@ class MaskedSampler:
 
     def _weights(self, logits: Tensor) -> Tensor:
         """In proportion to each token's probability."""
-        logits = logits.double() - logits.amax(1, keepdim=True)
+        logits = in_float64(logits)
+        logits = logits - logits.amax(1, keepdim=True)
         weights = torch.exp(logits / self.temperature) if self.temperature else logits.sign() + 1
         if self.top_p < 1:
             ranked, order = weights.sort(dim=1, descending=True)

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from diffusion.core.denoiser import Denoiser, uncompiled
@@ -53,7 +54,13 @@ def sparse_network(denoiser: Denoiser) -> SparseNetwork | None:
     network: Any = uncompiled(denoiser)
     if not _speaks_for_forward(network, ("hidden_at", "output_layer")) or _has_hooks(denoiser):
         return None
-    if "hidden_at" in inspect.signature(network.forward).parameters:  # forward is all that torch.compile covers
-        return SparseNetwork(lambda z, t, at, **given: denoiser(z, t, hidden_at=at, **given), network.output_layer())
-    is_compiled = denoiser is not network
-    return None if is_compiled else SparseNetwork(network.hidden_at, network.output_layer())
+    if denoiser is network:
+        return SparseNetwork(network.hidden_at, network.output_layer())
+    if "hidden_at" not in inspect.signature(network.forward).parameters:  # forward is all that torch.compile covers
+        return None
+
+    def compiled_hidden_at(z: Tensor, t: Tensor, positions: Tensor, **given: Tensor) -> Tensor:
+        """The graph is asked for every position, so that its shapes do not change with the number of masks."""
+        return denoiser(z, t, hidden_at=torch.arange(z.numel(), device=z.device), **given)[positions]
+
+    return SparseNetwork(compiled_hidden_at, network.output_layer())

@@ -1,11 +1,17 @@
 """An evaluation in the terminal, and as a picture."""
 
+import math
 import warnings
 from pathlib import Path
 
+import numpy as np
+
+from diffusion.data.dataset import Data
+from diffusion.data.kind import kind_of
+from diffusion.evaluation.breakdown import ranked
 from diffusion.evaluation.score import Score
-from diffusion.report.figures import as_png, risk_curves
-from diffusion.report.text import number
+from diffusion.report.figures import risk_curves
+from diffusion.report.text import number, quality_line
 from diffusion.support.storage import replacing
 
 _LABELS = {
@@ -37,6 +43,8 @@ def score_table(score: Score) -> str:
         if (value := metrics.get(f"test/{name}")) is not None:
             error = metrics.get(f"test/{name}_se")
             lines.append(f"{label:<32}{number(value):>12}" + ("" if error is None else f" ± {number(error)}"))
+    if "test/fid" in metrics:
+        lines += ["", quality_line(metrics, "test", settings["quality_network"])]
     if rows := score.tables.get("schedules"):
         names = list(dict.fromkeys(row["schedule"] for row in rows[:-1]))
         lines += ["", "bits/dim by steps" + "".join(f"{name:>12}" for name in names)]
@@ -47,6 +55,19 @@ def score_table(score: Score) -> str:
     return "\n".join([*lines, *(f"Note: {note}" for note in score.notes)])
 
 
-def write_score_picture(file: Path, score: Score) -> None:
-    with warnings.catch_warnings(action="ignore"), replacing(file) as stream:
-        stream.write(as_png(risk_curves(score.tables["risk_curve"], bool(score.metrics["test/decoder"]))))
+def write_score_plot(folder: Path, score: Score, format: str | None) -> None:
+    plot = risk_curves(score.tables["risk_curve"], bool(score.metrics["test/decoder"]))
+    for suffix in filter(None, ["png", format]):
+        with replacing(folder / f"risk_curve.{suffix}") as stream:
+            stream.write(plot.as_bytes(suffix))
+
+
+def write_map_picture(file: Path, score: Score, data: Data) -> None:
+    """The examples that cost the most, and the two that cost the least."""
+    assert score.maps is not None
+    examples, order = score.tables["examples"], ranked(score.tables["examples"])
+    places = list(dict.fromkeys([*order[::-1][:6], *order[1::-1]]))
+    titles = [f"{examples[place]['id'][-24:]}, {examples[place]['bits_per_dim']:.2f} bits/dim" for place in places]
+    batch = data.splits["test"].batch(np.array([examples[place]["example"] for place in places]))
+    with warnings.catch_warnings(action="ignore"), replacing(file) as stream:  # of glyphs that the font lacks
+        kind_of(data).map_picture(batch, score.maps[places] / math.log(2), titles).save(stream, "PNG")

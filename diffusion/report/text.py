@@ -1,5 +1,7 @@
 """Times and metrics as text, for pages and for the terminal."""
 
+import math
+
 from diffusion.evaluation.metrics import Metrics
 
 
@@ -39,3 +41,15 @@ def metric_table(metrics: Metrics) -> list[list[str]]:
         if any(cells):
             rows.append([label, *cells])
     return rows
+
+
+def quality_line(metrics: Metrics, split: str, network: str) -> str:
+    """Such figures mean nothing without their network and their counts."""
+    fid, kid, precision, recall, samples, examples = (
+        metrics.get(f"{split}/{name}", math.nan)
+        for name in ("fid", "kid", "precision", "recall", "quality_samples", "quality_examples")
+    )
+    return (
+        f"FID {fid:.2f}, KID {kid:.4f}, precision {precision:.3f}, recall {recall:.3f} "
+        f"({network}, {samples:,.0f} samples against {examples:,.0f} held-out pictures)"
+    )

@@ -28,12 +28,17 @@ _FILL_INS: Config = {
         "keep_checkpoints": 0,
         "profile": False,
         "val_answers": 0,
+        "val_draws": "index",
+        "device_batch_size": None,
+        "quality_samples": 0,
+        "quality_network": "facebook/dinov2-small",
+        "shard": False,
     },
 }
 _OF_U_NETS: Config = {"signals_as_images": True, "channels_last": False}
 _FILL_INS_BY_TARGET: dict[str, Config] = {
     "diffusion.data.text": {"format": None, "split_by_name": None, "end_token": False},
-    "diffusion.models.masked.Transformer": {"activation": "relu"},
+    "diffusion.models.masked.Transformer": {"activation": "relu", "convolutions": [], "expansion": 4},
     "diffusion.models.masked.UNet": _OF_U_NETS,
     "diffusion.models.gaussian.UNet": _OF_U_NETS | {"bayes_head": False, "fourier_features": [], "norm_groups": None},
     "diffusion.models.gaussian.Transformer": {"bayes_head": False},

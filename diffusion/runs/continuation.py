@@ -1,6 +1,7 @@
 """Going on with the run that is in a folder: which settings it keeps, and which changes it refuses."""
 
 import copy
+import os
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -26,6 +27,8 @@ FREE_KEYS = (
     "trainer.accelerator",
     "trainer.devices",
     "trainer.accumulation",
+    "trainer.device_batch_size",
+    "trainer.shard",
     "trainer.precision",
     "trainer.workers",
     "trainer.compile",
@@ -35,6 +38,8 @@ FREE_KEYS = (
     "trainer.samples",
     "trainer.val_answers",
     "trainer.sample_steps",
+    "trainer.quality_samples",
+    "trainer.quality_network",
     "model.activation_checkpointing",
     "model.channels_last",
     "data.path",
@@ -105,9 +110,10 @@ def _keep_logs_private(stored: Config, own: Config) -> None:
     if "mode" in stored:
         own = own if _what(own) == _what(stored) else {}
         mode = own.get("mode", "offline")
-        if stored["mode"] == "online" and mode == "offline":
+        is_asked_for = mode != "offline" or "WANDB_MODE" in os.environ
+        if stored["mode"] == "online" and not is_asked_for:
             warnings.warn("The run goes on with wandb offline. Add logger.mode=online to upload.", stacklevel=1)
-        stored.update(mode=mode if stored["mode"] == "online" or mode != "offline" else stored["mode"])
+        stored.update(mode=mode if stored["mode"] == "online" or is_asked_for else stored["mode"])
     if "entity" in stored:
         stored["entity"] = own.get("entity")
 

@@ -32,6 +32,8 @@ class RunFolder:
         self.facts = self.path / "facts.json"  # what reports need, so that they open no checkpoint
         self.data = self.path / "data.json"  # what was read, and how
         self.risk_curve = self.path / "risk_curve.csv"
+        self.examples = self.path / "val_examples.csv"  # of the last validation
+        self.extremes = self.path / "val_extremes.json"  # its best and worst examples
         self.samples = self.path / "samples"
         self.report = self.path / "report.html"
         self.failure = self.path / "failure.json"  # of a sweep's job
@@ -76,15 +78,22 @@ class RunFolder:
         write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def run_id(self) -> str:
-        """Made on the first call. wandb knows the run by it."""
-        with suppress(OSError):
-            # wandb makes a path of it.
-            if not self.identity.is_symlink() and (
-                found := re.fullmatch(rb"\s*([\w-]+)\s*", read_bytes(self.identity, 128))
-            ):
+        """wandb knows the run by it. A folder that is not where it was trained may be a copy, and gets a new one."""
+        if asked := os.environ.get("WANDB_RUN_ID"):
+            is_job = RunFolder(self.path.parent).is_sweep()  # its siblings see the same variable
+            chosen = f"{asked}-{self.path.name}" if is_job else asked
+        else:
+            chosen = self._stored_id() or uuid.uuid4().hex[:12]
+        write_text(self.identity, chosen + "\n")
+        return chosen
+
+    def _stored_id(self) -> str | None:
+        with suppress(OSError, UserError):
+            is_at_home = os.path.realpath(str(self.read_config().get("run_dir"))) == os.path.realpath(self.path)
+            found = re.fullmatch(rb"\s*([\w-]+)\s*", read_bytes(self.identity, 128))  # wandb makes a path of it
+            if found and is_at_home and not self.identity.is_symlink():
                 return found[1].decode()
-        write_text(self.identity, (made := uuid.uuid4().hex[:12]) + "\n")
-        return made
+        return None
 
     def read_summary(self) -> dict[str, float] | None:
         try:

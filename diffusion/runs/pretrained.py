@@ -14,8 +14,8 @@ from diffusion.runs.hub_files import Pretrained, model_json, network_config, ref
 from diffusion.runs.language_models import CAUSAL, MASKED, describe_language_model
 from diffusion.support.libraries import loading, quiet_library
 
-_UNET = "diffusion.models.pretrained.DiffusersUNet"
-WRAPPERS = (_UNET, MASKED, CAUSAL)
+DIFFUSERS_UNET = "diffusion.models.pretrained.DiffusersUNet"
+WRAPPERS = (DIFFUSERS_UNET, MASKED, CAUSAL)
 _VARIANCES = {
     "fixed_small": "posterior",
     "fixed_small_log": "posterior",
@@ -78,7 +78,7 @@ def _describe_ddpm(name: str, network: dict[str, Any]) -> Pretrained:
             "decoder_variance": None if variance == "learned" else "posterior",
             "clip": bool(options.clip_sample),
         },
-        "model": {"_target_": _UNET, "architecture": settings, "steps": len(scheduler.betas)},
+        "model": {"_target_": DIFFUSERS_UNET, "architecture": settings, "steps": len(scheduler.betas)},
         "data": {},
     }
     return Pretrained(sections, Data({}, (channels, *((size, size) if isinstance(size, int) else size)), 256, ""))

@@ -1,6 +1,8 @@
 """Writing samples as they are made, so that memory does not grow with their number."""
 
-from collections.abc import Iterable
+import csv
+import io
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 
 from diffusion.data.kind import Kind
 from diffusion.sampling.generate import Generated
-from diffusion.support.storage import replacing, write_errors_explained, write_text
+from diffusion.support.storage import as_cell, replacing, write_errors_explained, write_text
 
 FORMAT_VERSION = 1
 
@@ -39,9 +41,21 @@ def write_samples(folder: Path, batches: Iterable[Generated], n: int, kind: Kind
         done, labels = done + len(batch.values), [*labels, *(batch.labels or ())]
     if kind.overview:
         kind.show(folder / kind.overview, shown)
+    if kind.header and array is not None:
+        _write_table(folder / "samples.csv", kind.header, array, labels)
     if labels:
         write_text(folder / "labels.txt", "\n".join(labels) + "\n")
     return shown
+
+
+def _write_table(path: Path, header: Sequence[str], rows: NDArray, labels: list[str]) -> None:
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow([*map(as_cell, header), *(["label"] if labels else [])])
+        for number, row in enumerate(rows):
+            writer.writerow([*row.tolist(), *map(as_cell, labels[number : number + 1])])
+        text.detach()
 
 
 def _save_animation(path: Path, frames: list[NDArray], kind: Kind) -> None:

@@ -77,7 +77,7 @@ def generate(
             watcher = _Watcher(bar, len(indices), request.animation and first == 0)
             result = process.sample(denoiser, x, free, draws, each_to_device(given, device), watcher, **options)
             last, *states = (
-                process.to_stored(state).double().cpu().numpy().reshape(-1, *start.x.shape[1:])
+                process.to_stored(state).cpu().double().numpy().reshape(-1, *start.x.shape[1:])
                 for state in (result, *watcher.states)
             )
             names = None if labels is None else [form.classes[label] for label in labels]

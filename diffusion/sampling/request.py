@@ -27,7 +27,7 @@ class SampleRequest:
     temperature: Finite = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     order: Literal["random", "confidence"] = "random"
-    sampler: Literal["ancestral", "ddim"] = "ancestral"
+    sampler: Literal["ancestral", "ddim", "dpm"] = "ancestral"
     prompt: str | None = None
     prompts: Annotated[list[str], Field(min_length=1)] | None = None  # they take turns
     template: str | None = None

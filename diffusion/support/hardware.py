@@ -16,9 +16,11 @@ def cuda_devices() -> int:
 
 
 def pick_accelerator(requested: str) -> str:
-    """CUDA or the CPU. Apple's MPS has no float64, which the binned decoder needs."""
+    """Apple's MPS is used only when it is asked for."""
     if requested in ("cuda", "gpu") and not cuda_devices():
         raise UserError(f"trainer.accelerator={requested}, but PyTorch finds no CUDA device. Use auto or cpu.")
+    if requested == "mps":
+        return pick_device(requested).type
     return "cuda" if requested != "cpu" and cuda_devices() else "cpu"
 
 
@@ -26,9 +28,10 @@ def pick_device(requested: str | torch.device = "auto") -> torch.device:
     try:
         device = torch.device(pick_accelerator("auto") if requested == "auto" else requested)
     except RuntimeError as error:
-        raise UserError(f"device={requested} is not a device. Use auto, cpu, cuda or cuda:N.") from error
-    if device.type != "cpu" and not (device.type == "cuda" and (device.index or 0) < cuda_devices()):
-        raise UserError(f"device={requested}: PyTorch finds no such CUDA device, and others lack float64. Use cpu.")
+        raise UserError(f"device={requested} is not a device. Use auto, cpu, cuda, cuda:N or mps.") from error
+    counts = {"cuda": cuda_devices(), "mps": int(torch.backends.mps.is_available())}
+    if device.type != "cpu" and (device.index or 0) >= counts.get(device.type, 0):
+        raise UserError(f"PyTorch finds no such CUDA device or Apple GPU as {requested}. Use auto or cpu.")
     return device
 
 
@@ -36,8 +39,10 @@ def pick_device_count(requested: int | str, accelerator: str) -> int:
     available = cuda_devices() if accelerator == "cuda" else 1
     if isinstance(requested, str):
         return available
-    if accelerator == "cuda" and requested > available:
-        raise UserError(f"trainer.devices={requested}, but this machine has {available} CUDA device(s).")
+    if accelerator != "cpu" and requested > available:
+        raise UserError(
+            f"trainer.devices={requested}, but this machine has {available} {accelerator.upper()} device(s)."
+        )
     if accelerator == "cpu" and requested > (most := max(os.cpu_count() or 1, 16)):
         raise UserError(
             f"trainer.devices={requested} would start that many processes. On this CPU the limit is {most}."
@@ -50,6 +55,12 @@ def uses_bfloat16(precision: str | int, device: torch.device) -> bool:
     if precision == "auto":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return precision == "bf16-mixed"
+
+
+def autocast_type(precision: str | int, device: torch.device) -> torch.dtype:
+    if precision == "16-mixed":
+        return torch.float16
+    return torch.bfloat16 if uses_bfloat16(precision, device) else torch.float32
 
 
 def enable_fast_kernels(accelerator: str, precision: str | int = "auto") -> None:

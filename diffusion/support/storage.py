@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -58,11 +59,16 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(finite, indent=2, ensure_ascii=False) + "\n")
 
 
+def as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula. After an apostrophe it stays text."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula and not re.fullmatch(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", value) else value
+
+
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    text, names = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([as_cell(cell) for cell in cells] for cells in [names, *(map(row.get, names) for row in rows)])
     write_text(path, text.getvalue())
 
 

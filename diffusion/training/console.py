@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from diffusion.evaluation.metrics import Metrics
-from diffusion.report.text import duration, metric_table
+from diffusion.report.text import duration, metric_table, quality_line
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to draw a bar in
 
@@ -28,7 +28,8 @@ def _pace(row: Metrics) -> str:
 
 
 class ProgressBar:
-    def __init__(self, step: int, max_steps: int | None) -> None:
+    def __init__(self, step: int, max_steps: int | None, quality_network: str) -> None:
+        self.quality_network = quality_network
         self.is_drawn = sys.stderr.isatty()
         # The metrics come first, so that a narrow terminal cuts off the terms and not the bound.
         layout = "{n_fmt}/{total_fmt} {bar:8} {remaining}{postfix} | {rate_fmt}"
@@ -50,6 +51,8 @@ class ProgressBar:
         if "val/nelbo" in row:
             answers = f" | {row['val/exact_match']:.1%} exact answers" if "val/exact_match" in row else ""
             self.say(f"{prefix} val:   {describe(row, 'val')}{answers}")
+        if "val/fid" in row:
+            self.say(f"{prefix} val:   {quality_line(row, 'val', self.quality_network)}")
 
     def say(self, line: str) -> None:
         tqdm.write(line, file=sys.stderr)

@@ -12,12 +12,12 @@ from diffusion.data.description import describe
 from diffusion.data.holdout import first_rows
 from diffusion.report.text import duration
 from diffusion.training.experiment import Experiment
+from diffusion.training.launchers import Place
 from diffusion.training.learner import Learner
 from diffusion.training.outputs import sizes_line
 from diffusion.training.previews import write_preview
 from diffusion.training.run import join_world
 from diffusion.training.validation import score_split, validation_batch_size
-from diffusion.training.world import Place
 
 _WARM_STEPS, _MOST_STEPS, _MOST_SECONDS = 2, 20, 3.0
 

@@ -1,45 +1,95 @@
 """An exponential moving average of the weights."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from diffusion.core.denoiser import uncompiled
 from diffusion.core.errors import UserError
 from diffusion.core.process import Process
 from diffusion.runs.weights import Weights
+from diffusion.training.sharding import own_part, sharded_like, whole
 
 
 class MovingAverage:
     """A second denoiser and loss, so that the trained weights are never swapped out."""
 
-    def __init__(self, denoiser: nn.Module, loss: Process, decay: float) -> None:
+    def __init__(self, denoiser: nn.Module, loss: Process, decay: float, shares_base: bool = True) -> None:
         self.decay, self.source = decay, nn.ModuleList([uncompiled(denoiser), loss])
         # The base of a network with adapters never changes, and may be too large to hold twice.
         frozen = [
             one for one in denoiser.parameters() if not one.requires_grad and getattr(denoiser, "has_adapters", False)
         ]
-        shared = {id(parameter): parameter for parameter in frozen}
+        shared = {id(parameter): parameter for parameter in frozen if shares_base}
         if loss.state_dict():
             self.denoiser, self.loss = copy.deepcopy((uncompiled(denoiser), loss), shared)
         else:  # it may hold what cannot be copied, such as a log's open file
             self.denoiser, self.loss = copy.deepcopy(uncompiled(denoiser), shared), loss.copy()
         self.target = nn.ModuleList([self.denoiser, self.loss]).requires_grad_(False).eval()
 
+    def start(self, device: torch.device) -> None:
+        """From the source's weights, once they are where they will be trained."""
+        self.target.to(device).load_state_dict(self.source.state_dict())
+
+    def _averages(self) -> list[Tensor]:
+        return list(self.target.parameters())
+
+    @torch.no_grad()
     def update(self, step: int) -> None:
         """The decay warms up, so that a short run is not an average with its random start."""
         move = get_ema_multi_avg_fn(min(self.decay, (1 + step) / (10 + step)))
         pairs = [
-            pair
-            for pair in zip(self.target.parameters(), self.source.parameters(), strict=True)
-            if pair[0] is not pair[1]
+            pair for pair in zip(self._averages(), self.source.parameters(), strict=True) if pair[0] is not pair[1]
         ]
-        move([ours for ours, _ in pairs], [theirs for _, theirs in pairs], step)
+        move([own_part(ours) for ours, _ in pairs], [own_part(theirs) for _, theirs in pairs], step)
+        self._copy_buffers()
+
+    def _copy_buffers(self) -> None:
         for ours, theirs in zip(self.target.buffers(), self.source.buffers(), strict=True):
             ours.copy_(theirs)  # averaging would corrupt constant tables
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        """Within it, `denoiser` and `loss` are up to date and on the device."""
+        yield
+
+    def load(self, weights: Weights) -> None:
+        weights.load_into(*self.target)
+
+
+class ShardedAverage(MovingAverage):
+    """Each rank averages its own part. The whole network waits on the host, and is filled in when it is needed."""
+
+    def start(self, device: torch.device) -> None:
+        self.device, self.parts = device, [parameter.detach().clone() for parameter in self.source.parameters()]
+
+    def _averages(self) -> list[Tensor]:
+        return self.parts
+
+    def _copy_buffers(self) -> None:
+        """Left to `ready`, since a copy to the host would wait for the device."""
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        self.target.to(self.device)
+        for parameter, part in zip(self.target.parameters(), self.parts, strict=True):
+            parameter.copy_(whole(part))
+        super()._copy_buffers()
+        try:
+            yield
+        finally:
+            self.target.cpu()
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        pairs = zip(self.parts, self.target.parameters(), strict=True)
+        self.parts = [sharded_like(part, parameter.detach().clone()) for part, parameter in pairs]
 
 
 class EMA(Callback):
@@ -72,7 +122,7 @@ class EMA(Callback):
         average = self._started()
         average.target.to(pl_module.device)
         if not self._step:  # the weights may have been loaded, or sent from rank 0, since `setup`
-            average.target.load_state_dict(average.source.state_dict())
+            average.start(pl_module.device)
         pl_module.averaged = average.denoiser, average.loss
 
     on_validation_start = on_test_start = _follow

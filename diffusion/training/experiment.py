@@ -23,6 +23,7 @@ from diffusion.runs.pretrained import load_weights
 from diffusion.runs.saved_model import read_saved_model
 from diffusion.runs.starting_point import load_initial_weights
 from diffusion.runs.stored_data import read_as_trained
+from diffusion.sampling.picture_quality import PictureJudge
 from diffusion.support.hardware import pick_accelerator
 from diffusion.support.storage import read_json
 from diffusion.training.callbacks import require_supported
@@ -48,10 +49,11 @@ class Experiment:
     callbacks: list[Callback]
     loggers: list[Any]
     config: Config  # stored with the run, and compared when it goes on
+    judge: PictureJudge | None = None
 
     def stream(self, rank: int, ranks: int) -> TrainingStream:
         settings, classes = self.settings, len(self.data.classes)
-        sizes = settings.batch_size, settings.accumulation, rank, ranks
+        sizes = settings.batch_size, settings.micro_batches(ranks), rank, ranks
         return TrainingStream(self.data.splits["train"], self.config["seed"], *sizes, settings.label_dropout, classes)
 
 
@@ -131,4 +133,8 @@ def build_experiment(config: Config, given: Given, data: Data | None = None) -> 
         )
     module = DiffusionModule(denoiser, loss, partial(build_optimizer, config["optimizer"]))
     callbacks += [Profiler()] if settings.profile else []
-    return Experiment(module, data, settings.for_examples(len(data.splits["train"])), callbacks, loggers, config)
+    judge = None
+    if settings.quality_samples:
+        device = torch.device(pick_accelerator(settings.accelerator))
+        judge = PictureJudge(settings.quality_network, data, data.splits["val"], settings.quality_samples, device)
+    return Experiment(module, data, settings.for_examples(len(data.splits["train"])), callbacks, loggers, config, judge)

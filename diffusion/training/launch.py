@@ -14,8 +14,8 @@ import torch
 
 from diffusion.core.errors import UserError
 from diffusion.support.parallel import die_with_parent
+from diffusion.training.launchers import Place
 from diffusion.training.signals import Stopped, StopRequest
-from diffusion.training.world import Place
 
 
 def _run_rank(job: Callable[[Place], Any], place: Place, threads: int, results: Connection) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
+from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch import Callback
 from torch import Tensor
 
@@ -16,13 +17,17 @@ from diffusion.core.batch import Batch
 from diffusion.core.denoiser import uncompiled
 from diffusion.core.draws import Draws, derive_seed
 from diffusion.core.errors import UserError
+from diffusion.core.tensors import in_float64
 from diffusion.runs.weights import Weights
-from diffusion.support.hardware import uses_bfloat16
+from diffusion.support.hardware import autocast_type
 from diffusion.training.callbacks import Callbacks, TrainerView
-from diffusion.training.ema import MovingAverage
+from diffusion.training.ema import MovingAverage, ShardedAverage
 from diffusion.training.module import DiffusionModule, StepInput
 from diffusion.training.optimizer import learning_rate_factor, update_if_finite
 from diffusion.training.settings import TrainerSettings
+from diffusion.training.sharding import gathered, own_part, sharded_like
+
+_FIRST_SCALE = 2.0**12  # of a loss in float16. It halves at each skipped step, and a run may skip only a few in a row.
 
 
 class Learner:
@@ -36,9 +41,16 @@ class Learner:
     ) -> None:
         self.module, self.fabric, self.settings, self.seed = module, fabric, settings, seed
         self.device = fabric.device
-        self.bfloat16 = uses_bfloat16(settings.precision, self.device)
+        self.dtype = autocast_type(settings.precision, self.device)
+        self.scaler = torch.amp.GradScaler(self.device.type, _FIRST_SCALE, enabled=self.dtype == torch.float16)
+        self.is_sharded = isinstance(fabric.strategy, ModelParallelStrategy)
+        if self.is_sharded:  # copied while the weights are still whole
+            self.average: MovingAverage = ShardedAverage(module.denoiser, module.loss, settings.ema_decay, False)
         self.synchronised = fabric.setup_module(module.train())
-        self.average = MovingAverage(module.denoiser, module.loss, settings.ema_decay)
+        if self.is_sharded:
+            self.average.start(self.device)
+        else:
+            self.average = MovingAverage(module.denoiser, module.loss, settings.ema_decay)
         self.optimizer: torch.optim.Optimizer = module.configure_optimizers()
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.view = TrainerView(module, self.average.denoiser, [self.optimizer], fabric.global_rank, fabric.world_size)
@@ -53,25 +65,29 @@ class Learner:
             batch_index = step * count + number - 1
             self._seed_dropout(step, number)
             call("on_train_batch_start", batch, batch_index)
-            with self.fabric.no_backward_sync(self.synchronised, enabled=number < count):
+            # Sharded gradients are exchanged at once, or each rank would have to hold them whole.
+            with self.fabric.no_backward_sync(self.synchronised, enabled=number < count and not self.is_sharded):
                 # Fabric's own mixed precision would round the inputs too.
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+                with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
                     output = self.synchronised.training_step(StepInput(batch, draws))
                 call("on_before_backward", output["loss"])
-                self.fabric.backward(output["loss"] * (len(draws) * self.fabric.world_size / self.settings.batch_size))
+                share = len(draws) * self.fabric.world_size / self.settings.batch_size
+                self.fabric.backward(self.scaler.scale(output["loss"] * share))
             call("on_after_backward")
             columns.append(output["columns"])
             if number == count:
                 norm, finite = self._update(step, time_share)
             call("on_train_batch_end", output | {"loss": output["loss"].detach()}, batch, batch_index)
-        return torch.cat([torch.stack(columns).sum(0), norm[None], finite[None]])
+        return torch.cat([torch.stack(columns).sum(0), in_float64(torch.stack([norm, finite.to(norm.dtype)]))])
 
     def _update(self, step: int, time_share: float) -> tuple[Tensor, Tensor]:
         factor = learning_rate_factor(step, self.settings, time_share)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
+        self.scaler.unscale_(self.optimizer)
         self.callbacks.call("on_before_optimizer_step", self.optimizer)
         norm, finite = update_if_finite(self.optimizer, self.settings.clip_norm)
+        self.scaler.update()
         self.module.loss.finish_step(lambda sums: self.fabric.all_reduce(sums, reduce_op="sum"))  # type: ignore[arg-type, return-value]
         self.average.update(step)
         self.view.global_step = step + 1
@@ -87,20 +103,38 @@ class Learner:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
     @torch.no_grad()
     def is_sound(self, batch: Batch) -> bool:
-        """Whether the weights are worth saving. Finite weights can already be too large to give a finite loss."""
-        module = self.module.eval()
-        (draws,) = Draws.for_examples(0, range(len(batch.x)), passes=1)
-        terms = module.loss.on_batch(uncompiled(module.denoiser), batch, draws, self.device)
+        """Whether this rank's weights are worth saving. Finite ones can already be too large to give a finite loss."""
+        module: Any = self.module.eval()
+        bounds = module.bounds(batch, *Draws.for_examples(0, range(len(batch.x)), passes=1))
         module.train()
-        return all(tensor.isfinite().all() for tensor in (terms.nelbo, *module.parameters()))
+        if self.is_sharded:
+            module.reshard()  # which a backward pass would have done
+        return all(own_part(tensor).isfinite().all() for tensor in (bounds, *module.parameters()))
 
     def state_dict(self) -> dict[str, Any]:
+        """Every rank must call this, and rank 0 gets all of it."""
+        with self.average.ready():
+            pass  # a sharded average is whole from here on, and back on the host
         raw, averaged = Weights.of(self.module.denoiser, self.module.loss), Weights.of(*self.average.target)
-        weights = {"denoiser": raw.denoiser, "loss": raw.loss, "ema": averaged.denoiser, "ema_loss": averaged.loss}
-        return weights | {"optimizer": self.optimizer.state_dict(), "callbacks": self.callbacks.state_dict()}
+        state = {"denoiser": raw.denoiser, "loss": raw.loss, "ema": averaged.denoiser, "ema_loss": averaged.loss}
+        state["optimizer"] = self.optimizer.state_dict()
+        state = gathered(state) if self.is_sharded else state
+        return state | {"callbacks": self.callbacks.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def _in_shards(self, raw: Weights, optimizer: dict[str, Any]) -> tuple[Weights, dict[str, Any]]:
+        pairs = zip(Weights.of(self.module.denoiser, self.module.loss), raw, strict=True)
+        parts = [{name: sharded_like(own.get(name, one), one) for name, one in state.items()} for own, state in pairs]
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        states = {
+            number: {name: sharded_like(parameters[number], one) for name, one in state.items()}
+            for number, state in optimizer["state"].items()
+        }
+        return Weights(*parts), optimizer | {"state": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         optimizer = state["optimizer"]
@@ -110,9 +144,13 @@ class Learner:
                 "param_groups": groups + self.optimizer.state_dict()["param_groups"][len(groups) :]
             }
         self.callbacks.load_state_dict(state.get("callbacks", {}))
+        if state.get("scaler"):
+            self.scaler.load_state_dict(state["scaler"])
         try:
-            Weights(state["denoiser"], state.get("loss", {})).load_into(self.module.denoiser, self.module.loss)
-            Weights(state["ema"], state.get("ema_loss", {})).load_into(*self.average.target)
+            raw = Weights(state["denoiser"], state.get("loss", {}))
+            raw, optimizer = self._in_shards(raw, optimizer) if self.is_sharded else (raw, optimizer)
+            raw.load_into(self.module.denoiser, self.module.loss)
+            self.average.load(Weights(state["ema"], state.get("ema_loss", {})))
             self.optimizer.load_state_dict(optimizer)
         except (RuntimeError, ValueError) as error:
             raise UserError(

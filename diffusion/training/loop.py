@@ -5,6 +5,7 @@ import time
 import warnings
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +20,10 @@ from diffusion.support.storage import read_json, write_csv, write_json
 from diffusion.training.experiment import Experiment
 from diffusion.training.learner import Learner
 from diffusion.training.outputs import Outputs
-from diffusion.training.previews import write_preview
+from diffusion.training.previews import quality_metrics, write_preview
 from diffusion.training.progress import Progress
 from diffusion.training.signals import Stopped, StopRequest, ignore_stop_signals
-from diffusion.training.validation import answer_metrics, score_split
+from diffusion.training.validation import answer_metrics, score_split, write_examples
 from diffusion.training.world import World
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -110,27 +111,31 @@ class Loop:
         logs = logs or validates
         row = {"step": step, "train/lr": self.learner.learning_rate} | progress.training_metrics(self.data)
         self._show_callbacks(row)
+        preview = None
         if validates and not signal_number:
             self._save_if_ended()
-            row |= self._validate()
+            with self.learner.average.ready():
+                row |= self._validate()
+                preview = self.world.on_first(self._preview) if "val/nelbo" in row else None
             self.clock = time.monotonic()
             signal_number = self._agree()
         is_last = progress.has_ended(step, settings)
         if is_last and "test" in self.data.splits and not signal_number:
             self._save_if_ended()
-            row |= self._score("test")
+            with self.learner.average.ready():
+                row |= self._score("test")
             signal_number = int(self.world.largest(self.stop.signal_number)[0])
         # A stop does not wait for a validation: the resumed run does it first.
         progress.is_logged = not (logs and signal_number)
         if logs and not signal_number:
             row, progress.logged = progress.logged | row, {}
-            self.world.on_first(lambda: self.outputs.log(row, self._preview() if validates else None, is_last))
+            self.world.on_first(lambda: self.outputs.log(row, preview, is_last))
 
         # While steps are being skipped the run may be failing, so only a stop or the end replaces the checkpoint.
         must_save = is_last or bool(signal_number)
         if must_save or (saves and not progress.skipped_in_a_row):
             bound = row.get("val/nelbo") if progress.is_logged else None
-            progress.best = self.world.on_first(lambda: self._save(bound, must_save))
+            self._save(bound, must_save)
         if signal_number:
             command = self.folder.resume_command(self.experiment.config)
             raise Stopped(f"Stopped and saved at step {step}. To go on:\n  {command}", signal_number)
@@ -146,7 +151,7 @@ class Loop:
             and not progress.skipped_in_a_row
         ):
             progress.is_logged, self.ended_step = False, self.step
-            self.world.on_first(lambda: self._save(None, must_save=False))
+            self._save(None, must_save=False)
 
     def _show_callbacks(self, metrics: Metrics) -> None:
         self.learner.view.callback_metrics |= {name: torch.tensor(value) for name, value in metrics.items()}
@@ -156,6 +161,8 @@ class Loop:
         self.call("on_validation_epoch_start")
         metrics = self._score("val")
         if metrics:
+            if judge := self.experiment.judge:
+                metrics |= self.world.on_first(lambda: quality_metrics(judge, self.learner, self.data))
             self.progress.count_validation(self.step, metrics["val/nelbo"])
             self._show_callbacks(metrics)
             self.call("on_validation_epoch_end")
@@ -173,7 +180,8 @@ class Loop:
             progress.add(step, record, self.settings.log_every)
             if progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self.settings.last_step):
                 raise self._divergence(step - progress.skipped_in_a_row + 1)
-        if progress.skipped_steps > skipped_before and not progress.skipped_in_a_row and self.world.rank == 0:
+        is_news = progress.skipped_steps > skipped_before and not self.learner.scaler.is_enabled()  # float16 must skip
+        if is_news and not progress.skipped_in_a_row and self.world.rank == 0:
             count = progress.skipped_steps - skipped_before
             warnings.warn(f"Skipped {count} step(s) up to step {self.step}: non-finite loss or gradient.", stacklevel=1)
 
@@ -195,26 +203,38 @@ class Loop:
             return {}
         if name == "val" and profile.sums.isfinite().all():
             self.world.on_first(lambda: write_csv(self.folder.risk_curve, profile.curve_rows()))
+        if name == "val" and self._may_end() and columns.isfinite().all():
+            self.world.on_first(lambda: write_examples(self.folder, self.data, columns))
         answers = answer_metrics(self.learner, self.data, name, self.world) if columns.isfinite().all() else {}
         return held_out_metrics(columns, name, self.data) | answers
+
+    def _may_end(self) -> bool:
+        """Patience and callbacks end a run only after its last validation."""
+        return self.progress.has_ended(self.step, self.settings) or bool(
+            self.settings.patience or self.experiment.callbacks
+        )
 
     def _preview(self) -> Path | None:
         return write_preview(self.folder.samples / f"step-{self.step:08}", self.learner, self.data)
 
-    def _save(self, bound: float | None, must_save: bool) -> float:
-        """Returns the best bound that has been saved."""
-        progress, folder = self.progress, self.folder
-        is_sound = self.learner.is_sound(self.data.splits["val"].batch(np.arange(2)))
+    def _save(self, bound: float | None, must_save: bool) -> None:
+        """On every rank, since each may hold a part of the weights."""
+        progress = self.progress
+        is_sound = all(self.world.gather(self.learner.is_sound(self.data.splits["val"].batch(np.arange(2)))))
         if not is_sound or (bound is not None and not math.isfinite(bound)):
             if must_save:
                 raise self._divergence(self.step + 1 - max(progress.skipped_in_a_row, 1))
-            return progress.best
+            return
         is_best = bound is not None and bound < progress.best
         progress.best = min(progress.best, math.inf if bound is None else bound)
-        now = time.monotonic()
+        state = self.learner.state_dict()
+        self.world.on_first(lambda: self._write(state, is_best))
+
+    def _write(self, state: dict[str, Any], is_best: bool) -> None:
+        progress, folder, now = self.progress, self.folder, time.monotonic()
         progress.seconds, self.started = progress.seconds + now - self.started, now
         content = {"step": self.step, "config": self.experiment.config, "data": self.data.description()}
-        content |= {"held_out": self.outputs.held_out, "progress": asdict(progress), **self.learner.state_dict()}
+        content |= {"held_out": self.outputs.held_out, "progress": asdict(progress), **state}
         if self.saved_step < self.step:
             keep_earlier(folder, self.saved_step, self.settings.keep_checkpoints)
         # last.ckpt second: a kill between the two only makes the resumed run write best.ckpt again.
@@ -223,4 +243,3 @@ class Loop:
         self.saved_step = self.step
         times = {"seconds": progress.seconds, "training_seconds": progress.training_seconds}
         write_json(folder.facts, read_json(folder.facts, "a run's facts") | times)
-        return progress.best

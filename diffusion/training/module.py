@@ -1,5 +1,6 @@
 """The training step of every family. Lightning's Trainer and this package's loop both run it."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from diffusion.core.draws import Draws, seeded
 from diffusion.core.errors import UserError, require_count
 from diffusion.core.process import Process
 from diffusion.data.dataset import Data
+from diffusion.data.identity import content_keys, numbered
 from diffusion.evaluation.metrics import COLUMNS, as_columns, held_out_metrics, means_on_device
 from diffusion.evaluation.scorer import held_out_passes, mean_columns
 from diffusion.support.hardware import exact_float32
@@ -49,7 +51,7 @@ class DiffusionModule(LightningModule):
         self.denoiser, self.loss, self.make_optimizer, self.val_passes = denoiser, loss, make_optimizer, val_passes
         self.averaged: tuple[nn.Module, Process] | None = None  # set by EMA; a tuple keeps it out of the parameters
         self._held_out: list[Tensor] = []
-        self._seen = 0
+        self._seen, self._copies = 0, Counter[str]()
         self._form: Data | None = None
 
     def configure_optimizers(self) -> Any:
@@ -68,6 +70,10 @@ class DiffusionModule(LightningModule):
         objective = objective * torch.where(objective.isfinite(), 1.0, torch.nan)
         rows = {"t": terms.t.detach(), "risk": terms.risk.detach(), "nelbo": terms.nelbo.detach()}
         return {"loss": objective, "columns": as_columns(terms).sum(0), **rows}
+
+    def bounds(self, batch: Batch, draws: Draws) -> Tensor:
+        """Of each example, under the raw weights and never compiled."""
+        return self.loss.on_batch(uncompiled(self.denoiser), batch, draws, self.device).nelbo
 
     # All that follows is for Lightning's Trainer.
 
@@ -114,7 +120,7 @@ class DiffusionModule(LightningModule):
         self._seen, self._form = self._seen + size, self._form_of(step)
         denoiser, loss = self.averaged or (uncompiled(self.denoiser), self.loss)
         with exact_float32(), torch.autocast(self.device.type, enabled=False):
-            every_draw = Draws.for_examples(0, indices, self.val_passes)
+            every_draw = Draws.for_examples(0, numbered(content_keys(step.batch), self._copies), self.val_passes)
             columns = mean_columns(held_out_passes(loss, denoiser, step.batch, every_draw, self.device))
         if isinstance(getattr(loader, "sampler", None), DistributedSampler):
             columns = columns[torch.tensor(indices) < len(loader.dataset)]
@@ -127,7 +133,7 @@ class DiffusionModule(LightningModule):
             torch.distributed.all_gather_object(everyone, mine)
         if self._form is not None:
             self._log(held_out_metrics(torch.cat(everyone), split, self._form))
-        self._held_out, self._seen, self._form = [], 0, None
+        self._held_out, self._seen, self._copies, self._form = [], 0, Counter(), None
 
     def _log(self, metrics: dict[str, Any]) -> None:
         for name, value in metrics.items():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from diffusion.support.hardware import uses_bfloat16
 from diffusion.training.optimizer import decay_groups
+from diffusion.training.sharding import own_part, sharded_like, whole
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s: five rounds bring singular values to between 0.7 and 1.2
 _ROUNDS = 5
@@ -47,33 +48,40 @@ class _Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         for group in self.param_groups:
-            alike: dict[torch.Size, list[Tensor]] = {}
+            alike: dict[object, list[Tensor]] = {}
             for parameter in group["params"] if "momentum" in group else ():
                 if parameter.grad is not None:
-                    alike.setdefault(parameter.shape, []).append(parameter)
+                    is_sharded = own_part(parameter) is not parameter  # then one at a time, to spare memory
+                    alike.setdefault(id(parameter) if is_sharded else parameter.shape, []).append(parameter)
             for parameters in alike.values():
                 self._update(parameters, group)
         return super().step(closure)
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        """Matrices of one shape at once. Takes their gradients away, so that AdamW passes them by."""
-        gradients = torch.stack([parameter.grad for parameter in parameters])  # type: ignore[misc]
-        go = 1 - getattr(self, "found_inf", gradients.new_zeros(()))
-        gradients = gradients.nan_to_num_(0.0, 0.0, 0.0)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            state, parameter.grad = self.state[parameter], None
+        """Matrices of one shape at once. Takes their gradients away, so that AdamW passes them by.
+
+        Orthogonalising needs a whole matrix. If it is sharded, every rank gathers it and keeps its part of the result.
+        """
+        go = 1 - getattr(self, "found_inf", own_part(parameters[0]).new_zeros(()))
+        directions = []
+        for parameter in parameters:
+            assert parameter.grad is not None
+            state, direction, parameter.grad = self.state[parameter], parameter.grad, None
             if not state:
                 state.update(step=torch.zeros_like(go), average=torch.zeros_like(parameter))  # AdamW loads a step
-            state["average"].lerp_(gradient, go * (1 - group["momentum"]))
-            gradient.lerp_(state["average"], group["momentum"])  # Nesterov's look ahead
-        matrices = gradients.flatten(2)
+            gradient, average = own_part(direction).nan_to_num_(0.0, 0.0, 0.0), own_part(state["average"])
+            average.lerp_(gradient, go * (1 - group["momentum"]))
+            gradient.lerp_(average, group["momentum"])  # Nesterov's look ahead
+            directions.append(whole(direction))
+
+        matrices = torch.stack(directions).flatten(2)
         is_tall = matrices.shape[1] > matrices.shape[2]
         updates = orthogonalised(matrices.mT).mT if is_tall else orthogonalised(matrices)
         rate = go * group["lr"]
-        updates = updates.to(gradients.dtype) * (rate * _ADAM_RMS * max(matrices.shape[1:]) ** 0.5)
+        updates = updates.to(matrices.dtype) * (rate * _ADAM_RMS * max(matrices.shape[1:]) ** 0.5)
         kept = 1 - rate * group["weight_decay"]
         for parameter, update in zip(parameters, updates, strict=True):
-            parameter.mul_(kept).sub_(update.reshape(parameter.shape))
+            own_part(parameter).mul_(kept).sub_(own_part(sharded_like(parameter, update.reshape(parameter.shape))))
 
 
 def muon(

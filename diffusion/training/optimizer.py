@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from diffusion.training.settings import TrainerSettings
+from diffusion.training.sharding import whole
 
 
 def adamw(
@@ -48,7 +49,7 @@ def learning_rate_factor(step: int, settings: TrainerSettings, time_share: float
 def update_if_finite(optimizer: torch.optim.Optimizer, clip_norm: float | None) -> tuple[Tensor, Tensor]:
     """Clip, step and clear the gradients. Returns their norm and whether it was finite, both still on the device."""
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+    norm = whole(nn.utils.get_total_norm([parameter.grad for parameter in parameters]))
     finite = norm.isfinite()
     if clip_norm is not None:
         nn.utils.clip_grads_with_norm_(parameters, clip_norm, norm)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.fabric.loggers import Logger
 
+from diffusion.data.cache import digest
 from diffusion.data.description import as_record, describe
 from diffusion.data.identity import content_fingerprint
 from diffusion.evaluation.metrics import Metrics, metric_names
@@ -28,7 +29,7 @@ def parameter_count(learner: Learner) -> int:
 def sizes_line(learner: Learner, devices: int) -> str:
     return (
         f"{parameter_count(learner):,} parameters on {devices} × {learner.device.type} in "
-        f"{'bfloat16' if learner.bfloat16 else 'float32'}."
+        f"{str(learner.dtype).removeprefix('torch.')}{', sharded' if learner.is_sharded else ''}."
     )
 
 
@@ -62,14 +63,13 @@ class Outputs:
         progress: Progress,
     ) -> None:
         data, settings, config = experiment.data, experiment.settings, experiment.config
+        run_id = folder.run_id()  # while the stored config still says where the run was
         folder.write_config(config | {"run_dir": str(folder.path)})
         if data.tokenizer is not None:
             write_text(folder.tokenizer, data.tokenizer.to_json())
-        self.logs = [
-            stack.enter_context(opened(one, folder.path, folder.run_id(), config)) for one in experiment.loggers
-        ]
-        folder.summary.unlink(missing_ok=True)  # it marks a finished run
-        folder.failure.unlink(missing_ok=True)
+        self.logs = [stack.enter_context(opened(one, folder.path, run_id, config)) for one in experiment.loggers]
+        for of_the_end in (folder.summary, folder.failure, folder.examples, folder.extremes):
+            of_the_end.unlink(missing_ok=True)
         kept = step if progress.is_logged else step - 1
         columns = ["step", *metric_names(data), "train/lr", "train/grad_norm", "train/skipped_steps"]
         self.metrics, self.speed = (
@@ -81,12 +81,15 @@ class Outputs:
         print(describe(data), file=sys.stderr)
         sizes = sizes_line(learner, learner.fabric.world_size)
         print(f"{f'Resuming at step {step}' if step else 'Training'}: {sizes}", file=sys.stderr)
-        self.bar = stack.enter_context(closing(ProgressBar(step, settings.max_steps)))
+        self.bar = stack.enter_context(closing(ProgressBar(step, settings.max_steps, settings.quality_network)))
 
         self.held_out = content_fingerprint(data, "val")
         facts = {"held_out": self.held_out, "levels": data.levels, "conditions": data.conditions}
+        times = {"seconds": progress.seconds, "training_seconds": progress.training_seconds}
         facts["includes_length"] = data.end_token is not None
-        write_json(folder.facts, facts | {"parameters": parameter_count(learner), "seconds": progress.seconds})
+        if data.texts and "val" in data.bytes_per_token:
+            facts["text"] = digest(data.texts.get("val", data.texts["train"]))
+        write_json(folder.facts, facts | {"parameters": parameter_count(learner), **times})
         self.speedometer = Speedometer(step, settings, progress)
 
     def advance(self) -> None:

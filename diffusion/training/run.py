@@ -12,12 +12,13 @@ from diffusion.runs.folder import RunFolder
 from diffusion.support.hardware import enable_fast_kernels, pick_accelerator
 from diffusion.training.console import final_table
 from diffusion.training.experiment import Experiment
+from diffusion.training.launchers import Place
 from diffusion.training.learner import Learner
 from diffusion.training.loggers import is_lightning_logger
 from diffusion.training.loop import Loop
 from diffusion.training.outputs import NextRow, Outputs
 from diffusion.training.progress import Progress
-from diffusion.training.world import Place, World
+from diffusion.training.world import World
 
 
 def join_world(experiment: Experiment, place: Place, ranks: int) -> World:
@@ -29,7 +30,7 @@ def join_world(experiment: Experiment, place: Place, ranks: int) -> World:
         )
     accelerator = pick_accelerator(settings.accelerator)
     enable_fast_kernels(accelerator, settings.precision)
-    return World(place, accelerator)
+    return World(place, accelerator, settings.shard)
 
 
 def train(experiment: Experiment, place: Place, run_dir: Path) -> tuple[Metrics, Path]:

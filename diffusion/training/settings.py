@@ -22,6 +22,7 @@ class TrainerSettings:
     patience: PositiveInt | None
     batch_size: Annotated[int, Field(gt=0, le=MAX_BATCH)]
     accumulation: PositiveInt
+    device_batch_size: PositiveInt | None
     warmup_steps: NonNegativeInt
     decay: Literal["inverse_sqrt", "cosine", "linear", "constant"]
     clip_norm: PositiveFloat | None
@@ -30,15 +31,19 @@ class TrainerSettings:
     log_every: PositiveInt
     val_every: PositiveInt
     val_passes: PositiveInt
+    val_draws: Literal["content", "index"]
     val_answers: NonNegativeInt
     checkpoint_every: PositiveInt | None
     keep_checkpoints: NonNegativeInt
     samples: Annotated[int, Field(ge=0, le=MAX_BATCH)]
     sample_steps: Annotated[int, Field(ge=2)]
-    accelerator: Literal["auto", "cpu", "cuda", "gpu"]
+    quality_samples: NonNegativeInt
+    quality_network: str
+    accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"]
     devices: PositiveInt | Literal["auto"]
-    precision: Literal["auto", "32-true", "bf16-mixed", 32]
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32]
     workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)]
+    shard: bool
     compile: bool
     profile: bool
 
@@ -50,6 +55,11 @@ class TrainerSettings:
     @property
     def last_step(self) -> int:
         return self.max_steps or sys.maxsize
+
+    def micro_batches(self, ranks: int) -> int:
+        """Of a step on each device: `accumulation`, or as many more as keep each within `device_batch_size`."""
+        needed = math.ceil(self.batch_size / (ranks * (self.device_batch_size or self.batch_size)))
+        return max(self.accumulation, min(needed, self.batch_size // ranks))
 
     def for_examples(self, count: int) -> "TrainerSettings":
         """With max_epochs turned into steps."""

@@ -8,18 +8,23 @@ from torch import Tensor
 
 from diffusion.core.draws import Draws
 from diffusion.data.dataset import Data, Split, batches, spread_over
+from diffusion.data.identity import draw_keys
+from diffusion.evaluation.breakdown import extremes
+from diffusion.evaluation.details import example_rows
 from diffusion.evaluation.metrics import COLUMNS, Metrics
 from diffusion.evaluation.profile import StepProfile
 from diffusion.evaluation.scorer import held_out_passes, mean_columns
+from diffusion.runs.folder import RunFolder
 from diffusion.sampling.answers import exact_match_metrics, has_answers, held_out_matches
 from diffusion.support.hardware import exact_float32, inference_batch_size
+from diffusion.support.storage import write_csv, write_json
 from diffusion.training.learner import Learner
 from diffusion.training.world import World
 
 
 def validation_batch_size(learner: Learner, shape: tuple[int, ...], ranks: int) -> int:
     """Without gradients, a few micro-batches of small examples fit where one did."""
-    micro_batch = math.ceil(learner.settings.batch_size / (learner.settings.accumulation * ranks))
+    micro_batch = math.ceil(learner.settings.batch_size / (learner.settings.micro_batches(ranks) * ranks))
     return max(micro_batch, min(8 * micro_batch, inference_batch_size(shape, learner.module.loss, learner.device)))
 
 
@@ -30,9 +35,10 @@ def score_split(
     """The EMA weights in float32, on noise that is the same for every run. A stop leaves examples out."""
     settings, average = learner.settings, learner.average
     mine = range(len(split) * world.rank // world.ranks, len(split) * (world.rank + 1) // world.ranks)
+    keys = draw_keys(split, range(mine.stop), settings.val_draws)  # from the start, to number copies on all ranks
     columns, profile = [torch.empty(0, len(COLUMNS), dtype=torch.float64)], StepProfile(average.loss.step_table())
     for indices, batch in batches(split, mine, validation_batch_size(learner, shape, world.ranks)):
-        every_draw = Draws.for_examples(0, indices, settings.val_passes)
+        every_draw = Draws.for_examples(0, [keys[index] for index in indices], settings.val_passes)
         passes = held_out_passes(average.loss, average.denoiser, batch, every_draw, learner.device)
         profile.add(passes)
         columns.append(mean_columns(passes))
@@ -40,6 +46,14 @@ def score_split(
             break
     profile.sums = torch.stack(world.gather(profile.sums)).sum(0)
     return torch.cat(world.gather(torch.cat(columns))), profile
+
+
+def write_examples(folder: RunFolder, data: Data, columns: Tensor) -> None:
+    """Reports pair runs by these rows, and show the best and the worst."""
+    split = data.splits["val"]
+    rows = example_rows(data, split, range(len(split)), columns, {})
+    write_csv(folder.examples, rows)
+    write_json(folder.extremes, extremes(data, split, rows))
 
 
 @exact_float32()

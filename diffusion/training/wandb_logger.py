@@ -34,15 +34,14 @@ class WandbLogger:
         try:
             if is_online and not wandb.login(prompt=False, verify=False):
                 raise UserError("logger.mode=online needs a key. Run `wandb login`, or use logger.mode=offline.")
+            place: dict[str, Any] = {"project": self.project, "entity": self.entity, "id": run_id}
             run = wandb.init(
                 mode=self.mode,
-                project=self.project,
-                entity=self.entity,
+                **({} if "WANDB_SWEEP_ID" in os.environ else place),  # an agent has chosen them
                 name=self.name or f"{folder.parent.name}/{folder.name}",
                 group=self.group,
                 tags=self.tags,
-                id=run_id,
-                resume="allow" if is_online else None,
+                resume="allow",  # offline too, or syncing a later part would replace the history of the first
                 dir=folder,
                 config=config,
                 settings=wandb.Settings(console="off", silent=not is_online),

@@ -1,51 +1,21 @@
-"""This process's place among the ranks, and how the ranks talk."""
+"""How the ranks talk."""
 
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
-from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.plugins.environments import ClusterEnvironment
+from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
 from diffusion.core.errors import UserError
+from diffusion.training.launchers import Place
+from diffusion.training.sharding import shard_module
 
 Result = TypeVar("Result")
 _PATIENCE = timedelta(hours=1)  # a rank may wait this long for another's checkpoint or share of a validation
-
-
-@dataclass(frozen=True)
-class Place:
-    rank: int = 0
-    ranks: int = 1
-    local_rank: int = 0
-    local_ranks: int = 1
-    address: str = "127.0.0.1"
-    port: int = 0
-
-
-def place_from_launcher() -> Place | None:
-    """Set if torchrun or Slurm has started one process a device."""
-    source: ClusterEnvironment
-    if TorchElasticEnvironment.detect():
-        source, local_ranks = TorchElasticEnvironment(), int(os.environ["LOCAL_WORLD_SIZE"])
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # set by srun, not by sbatch alone
-        source = SLURMEnvironment(auto_requeue=False)
-        local_ranks = source.world_size() // int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
-    else:
-        return None
-    return Place(
-        source.global_rank(),
-        source.world_size(),
-        source.local_rank(),
-        local_ranks,
-        source.main_address,
-        source.main_port,
-    )
 
 
 class _KnownCluster(ClusterEnvironment):
@@ -90,9 +60,9 @@ class _KnownCluster(ClusterEnvironment):
 
 
 class World:
-    """Gradients go through Lightning's DDP. Everything else goes through gloo, which never waits for a GPU."""
+    """Gradients go through Lightning's DDP or FSDP2. Everything else goes through gloo, which never waits for a GPU."""
 
-    def __init__(self, place: Place, accelerator: str) -> None:
+    def __init__(self, place: Place, accelerator: str, shard: bool = False) -> None:
         self.rank, self.ranks = place.rank, place.ranks
         if place.ranks % place.local_ranks:
             raise UserError(f"Every node must run the same number of the {place.ranks} processes.")
@@ -101,14 +71,17 @@ class World:
                 f"Each of a node's {place.local_ranks} processes must see all its GPUs, but this one sees "
                 f"{torch.cuda.device_count()}. Under Slurm, ask for GPUs by node and not by task."
             )
-        # Looking for unused parameters also keeps DDP from reordering its buckets after the first step, which would
-        # make a resumed run round differently. On a GPU it would wait for the device.
-        ddp = DDPStrategy(timeout=_PATIENCE, find_unused_parameters=accelerator == "cpu")
+        self.is_sharded = shard and place.ranks > 1
+        # Looking for unused parameters lets any network train. It also keeps DDP from reordering its buckets after
+        # the first step, which would make a resumed run round differently.
+        strategy: Strategy = DDPStrategy(timeout=_PATIENCE, find_unused_parameters=True)
+        if self.is_sharded:
+            strategy = ModelParallelStrategy(shard_module, place.ranks, tensor_parallel_size=1, timeout=_PATIENCE)
         if accelerator == "cuda" and place.ranks > 1:  # Fabric builds DDP on a side stream on purpose
             torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         self.fabric = Fabric(
             accelerator=accelerator,
-            strategy=ddp if place.ranks > 1 else "auto",
+            strategy=strategy if place.ranks > 1 else "auto",
             devices=place.local_ranks,
             num_nodes=place.ranks // place.local_ranks,
             precision="32-true",

@@ -7,7 +7,7 @@ import socket
 import pytest
 import yaml
 
-from diffusion.training.world import Place, place_from_launcher
+from diffusion.training.launchers import Place, place_from_launcher
 from tests.commands import (
     TINY,
     assert_identical,

@@ -1,5 +1,5 @@
 _target_: diffusion.models.gaussian.UNet
-width: 32
+width: 16
 multipliers: [1, 2]  # of the width, at each halving of the size
 blocks: 1
 attention_levels: []  # 0 is the full size; the middle always has attention

@@ -1,11 +1,11 @@
 _target_: diffusion.models.masked.Transformer
-width: 144
-depth: 3
+width: 96
+depth: 4
 heads: 4
 dropout: 0.0
 time_conditioning: false
 absolute_positions: true  # beside the rotary ones; data with a fixed layout needs them
 activation: squared_relu  # or relu
-convolutions: []
-expansion: 4
+convolutions: [7, 7, 7]  # kernel sizes of the first layers, which then convolve in place of attention
+expansion: 2  # each MLP's width, as a multiple of the network's
 activation_checkpointing: false

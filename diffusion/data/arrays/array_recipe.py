@@ -22,6 +22,7 @@ from diffusion.data.cache import Meta
 from diffusion.data.hub import Table, is_parquet, parquet_table
 from diffusion.data.journal import Journal
 from diffusion.data.listing import DataFile, plain_name
+from diffusion.data.names import NO_NUMBER, Name
 from diffusion.support.progress import progress_bar
 
 Sources = Mapping[str, list[DataFile] | Table]
@@ -55,23 +56,27 @@ class _Form:
                 f"holds {first.array.dtype} of shape {first.shape[1:]}. Every file needs the same kind of example."
             )
 
-    def chunks(self, array: ArrayFile) -> Iterator[tuple[NDArray, list]]:
+    def chunks(self, array: ArrayFile) -> Iterator[tuple[NDArray, list, list[Name]]]:
         done, axes = 0, _axes(array, self.levels, self.options)
         for chunk in array.chunks():
             require_valid_values(chunk, self.levels, array.array.name, done)
             labels = [None] * len(chunk) if array.labels is None else array.labels[done : done + len(chunk)].tolist()
-            yield axes.arranged(chunk), labels
+            rows = range(done, done + len(chunk))
+            names = [(array.array.name, row) for row in rows] if array.names is None else array.names[done : rows.stop]
+            yield axes.arranged(chunk), labels, names
             done += len(chunk)
 
-    def block_of_chunk(self, chunk: tuple[NDArray, list]) -> Block:
-        return Block.of(chunk[0], self.dtype, chunk[1])
+    def block_of_chunk(self, chunk: tuple[NDArray, list, list[Name]]) -> Block:
+        return Block.of(chunk[0], self.dtype, *chunk[1:])
 
     def block_of_files(self, files: list[DataFile]) -> Block:
         arrays = [_as_one_example(file) for file in files]
         for array in arrays:
             self.require_fits(array)
-        examples = np.concatenate([chunk for array in arrays for chunk, _ in self.chunks(array)])
-        return Block.of(examples, self.dtype, [file.label for file in files])
+        examples = np.concatenate([chunk for array in arrays for chunk, *_ in self.chunks(array)])
+        return Block.of(
+            examples, self.dtype, [file.label for file in files], [(file.name, NO_NUMBER) for file in files]
+        )
 
 
 def _axes(array: ArrayFile, levels: int | None, options: ArrayOptions) -> Axes:
@@ -100,7 +105,9 @@ class ArrayRecipe:
         meta = writer.finish(self.findings)
         for name in self.tables:
             self.journal.discard(name)
-        return meta | {"shape": list(form.axes.shape), "levels": form.levels, "bits": None}
+        names = self.options.columns if self.tables else None
+        columns = names if names and (len(names),) == form.axes.shape else ()  # a column may hold several values
+        return meta | {"shape": list(form.axes.shape), "levels": form.levels, "bits": None, "columns": columns}
 
     def _is_one_per_file(self, files: Mapping[str, list[DataFile]]) -> bool:
         train = files.get("train", [])

@@ -40,7 +40,7 @@ def _image_has_channels_last(stored: tuple[int, ...], name: str) -> bool:
         return first == middle
     raise UserError(
         f"{name} has examples of shape {stored}, which does not show where the channels are. "
-        f"Set data.channels_last=true or false."
+        f"Set data.channels_last=true or false, or for a volume data.shape=[1,{first},{middle},{last}]."
     )
 
 
@@ -53,14 +53,19 @@ def axes_of(stored: tuple[int, ...], is_real: bool, name: str, options: ArrayOpt
                 f"{math.prod(stored):,}. If a column holds the labels, name it with data.label_field."
             )
         stored = options.shape
-    if len(stored) > 3:
+    if len(stored) > 4:
         raise UserError(
-            f"{name} has examples of shape {stored}. Save vectors (n, d), signals (n, c, t) or images (n, h, w[, c])."
+            f"{name} has examples of shape {stored}. "
+            f"Save vectors (n, d), signals (n, c, t), images (n, h, w[, c]) or volumes (n, c, d, h, w)."
         )
     require_small_enough(stored, name)
     is_last = options.channels_last
+    if len(stored) == 3 and is_last is None and min(stored) == max(stored) > _FEW_CHANNELS:
+        return Axes(stored, (1, *stored), False)  # a cube
     if len(stored) == 3 and is_last is None:
         is_last = _image_has_channels_last(stored, name)
+    if len(stored) == 4 and is_last is None:
+        is_last = stored[3] < stored[0] and stored[3] <= _FEW_CHANNELS
     if len(stored) == 2:
         is_narrow = is_real and min(stored) <= _SIGNAL_CHANNELS and max(stored) >= 4 * min(stored)
         if first_release.applies() or (is_last is None and not is_narrow):
@@ -78,6 +83,11 @@ def describe_axes(axes: Axes, is_real: bool, findings: Findings) -> None:
             f"Each example is a signal of {axes.shape[0]:,} channel(s) and {axes.shape[1]:,} steps. "
             f"data.shape=[1,{axes.stored[0]},{axes.stored[1]}] would make it an image."
         )
+    elif len(axes.shape) == 4:
+        findings.note(f"Each example is a volume of {axes.shape[0]:,} channel(s).")
+    elif len(axes.shape) == 3 and axes.shape[0] > _FEW_CHANNELS:
+        sizes = ",".join(map(str, axes.stored))
+        findings.note(f"Each example is an image of {axes.shape[0]:,} channels. data.shape=[1,{sizes}] is a volume.")
     elif len(axes.stored) == 2 and is_real:
         findings.note("Each example is a grey image. data.channels_last=true or false would make it a signal.")
     elif len(axes.shape) == 1 and side >= 8 and side**2 == axes.shape[0]:

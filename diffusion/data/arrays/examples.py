@@ -17,6 +17,7 @@ from diffusion.data.cache import Array, digest
 from diffusion.data.copies import warn_of_copied_examples
 from diffusion.data.dataset import Data, Indices, Jitter, Split
 from diffusion.data.holdout import content_hash, held_out_rows, split_at
+from diffusion.data.names import Names
 
 MAX_LEVELS = 2**16
 
@@ -29,6 +30,7 @@ class Examples:
     flip: bool = False
     mean: NDArray | None = None
     scale: NDArray | None = None
+    names: Names | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -153,7 +155,7 @@ def from_arrays(
     val_fraction: float = 0.1,
     val_limit: int = 5000,
 ) -> Data:
-    """Data from arrays of shape (n, d) or (n, channels, height, width): integers below `levels`, or real values.
+    """Data from arrays of shape (n, d) or (n, channels, ...): integers below `levels`, or real values.
 
     Without `val`, a fixed part of `x` is held out.
     """

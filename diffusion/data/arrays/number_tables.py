@@ -23,10 +23,12 @@ from diffusion.data.arrays.table_layout import Layout, csv_merit, layout_of, spl
 from diffusion.data.decoding import open_text
 from diffusion.data.hub import Table
 from diffusion.data.journal import Journal, State
+from diffusion.data.names import NO_NUMBER
 from diffusion.data.split_names import assign_names
 
 _TASK_CELLS, _MOST_SPLIT_VALUES = 2**17, 20
 Rows = list[tuple[int, list[Any]]]
+Groups = dict[str, tuple[NDArray, list[str], list[str | int]]]
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ class _Parser:
                 )
         return UserError(f"{self.name}, line {line} has another number of values than the rows before it.")
 
-    def __call__(self, rows: Rows) -> dict[str, tuple[NDArray, list[str]]]:
-        """The values and the labels, by what the split column says."""
-        groups: dict[str, tuple[list[NDArray], list[str]]] = {}
+    def __call__(self, rows: Rows) -> Groups:
+        """The values, the labels, and the ids or else the lines, by what the split column says."""
+        groups: dict[str, tuple[list[NDArray], list[str], list[str | int]]] = {}
         layout, width = self.layout, None
         for line, cells in rows:
             try:
@@ -66,12 +68,13 @@ class _Parser:
                 raise self._refusal(line, cells) from None
             if not np.isfinite(values).all() or len(values) != (width := width or len(values)):
                 raise self._refusal(line, cells)
-            examples, labels = groups.setdefault(
-                "train" if layout.split is None else str(cells[layout.split]).strip(), ([], [])
+            examples, labels, ids = groups.setdefault(
+                "train" if layout.split is None else str(cells[layout.split]).strip(), ([], [], [])
             )
             examples.append(values)
             labels += [] if layout.label is None else [str(cells[layout.label]).strip()]
-        return {split: (np.stack(examples), labels) for split, (examples, labels) in groups.items()}
+            ids.append(line if layout.id is None else str(cells[layout.id]).strip() or line)
+        return {split: (np.stack(examples), labels, ids) for split, (examples, labels, ids) in groups.items()}
 
 
 @contextmanager
@@ -116,8 +119,8 @@ def read_table(
     Also returns the names of the columns of values.
     """
 
-    def add(state: State, groups: dict[str, tuple[NDArray, list[str]]]) -> None:
-        for value, (examples, labels) in groups.items():
+    def add(state: State, groups: Groups) -> None:
+        for value, (examples, labels, ids) in groups.items():
             number = list(state["labels"]).index(value) if value in state["labels"] else len(state["labels"])
             if number == _MOST_SPLIT_VALUES:
                 raise UserError(
@@ -126,13 +129,14 @@ def read_table(
             if state.setdefault("width", examples.shape[1]) != examples.shape[1]:
                 raise UserError(f"The rows of {parser.name} do not all have the same number of values.")
             state["labels"].setdefault(value, []).extend(labels)
+            state["ids"].setdefault(value, []).extend(ids)
             state["is_whole"] &= bool(((examples == np.round(examples)) & (examples >= 0) & (examples < 256)).all())
             journal.writer(f"{key}-{number}", np.float64).write(examples)
 
     with _opened(source, options, findings) as (parser, rows):
         count = 256 if isinstance(source, Table) else max(_TASK_CELLS // len(parser.layout.names), 1)
         tasks = iter(lambda: list(itertools.islice(rows, count)), [])
-        state = journal.run(key, {"labels": {}, "is_whole": True}, tasks, parser, add)
+        state = journal.run(key, {"labels": {}, "ids": {}, "is_whole": True}, tasks, parser, add)
     if not state["labels"]:
         raise UserError(f"{parser.name} has no rows.")
     splits, suspicion = assign_names(state["labels"], f"the split column of {parser.name}", options.split_by_name)
@@ -147,9 +151,7 @@ def read_table(
         array = replace(
             raw_array(journal.path_of(f"{key}-{number}"), np.dtype(np.float64), (state["width"],)), name=parser.name
         )
-        arrays.append(
-            ArrayFile(
-                array, _classes(labels, parser.name, findings), splits[value], holds_whole_numbers=state["is_whole"]
-            )
-        )
+        names = [(one, NO_NUMBER) if isinstance(one, str) else (parser.name, one) for one in state["ids"][value]]
+        classes = _classes(labels, parser.name, findings)
+        arrays.append(ArrayFile(array, classes, splits[value], holds_whole_numbers=state["is_whole"], names=names))
     return arrays, tuple(parser.layout.names[column] for column in parser.layout.values)

@@ -20,6 +20,7 @@ from diffusion.data.cache import Meta
 from diffusion.data.hub import Table, is_parquet, parquet_table
 from diffusion.data.journal import Journal, State
 from diffusion.data.listing import DataFile
+from diffusion.data.names import NO_NUMBER
 from diffusion.support.progress import progress_bar
 
 MAX_DEFAULT_PIXELS = 256 * 256  # nobody means to train on whole photographs
@@ -81,7 +82,8 @@ def _merge(state: State, other: State) -> None:
 
 def _read(shape: tuple[int, ...], bits: int, levels: int, dtype: str, pictures: list[Picture]) -> Block:
     pages = [page for picture in pictures for page in read_pages(picture, shape, bits, levels)]
-    return Block.of(np.stack(pages), dtype, [picture.label for picture in pictures for _ in picture.pages])
+    names = [(one.name, page if one.is_stack else NO_NUMBER) for one in pictures for page in one.pages]
+    return Block.of(np.stack(pages), dtype, [picture.label for picture in pictures for _ in picture.pages], names)
 
 
 class PictureRecipe:
@@ -111,7 +113,8 @@ class PictureRecipe:
             writer = ExampleWriter(self.journal, dtype, bar.update)
             for split, source in sources.items():
                 pictures = (
-                    one._replace(pages=tuple(seen["pages"].get(one.name, (0,)))) for one in self._pictures(source)
+                    one._replace(pages=tuple(seen["pages"].get(one.name, (0,))), is_stack=one.name in seen["pages"])
+                    for one in self._pictures(source)
                 )
                 writer.write(
                     split, _in_tasks(pictures, per_task), partial(_read, shape, bits or 16, levels, dtype), True

@@ -25,6 +25,7 @@ class Picture(NamedTuple):
     content: Path | str | bytes
     label: str | None = None
     pages: tuple[int, ...] = (0,)
+    is_stack: bool = False
 
 
 class Look(NamedTuple):

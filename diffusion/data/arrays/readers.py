@@ -22,6 +22,7 @@ from diffusion.data.arrays.stored import (
     stored_size,
 )
 from diffusion.data.listing import plain_name
+from diffusion.data.names import Name
 from diffusion.data.split_names import assign_names, parse
 
 _CIFAR_RECORD = 1 + 3 * 32 * 32
@@ -36,6 +37,7 @@ class ArrayFile:
     split: str = "train"  # where the file itself says so
     is_cifar: bool = False
     holds_whole_numbers: bool = False  # though they are stored as floats
+    names: list[Name] | None = None  # by default each row's index
 
     @property
     def shape(self) -> tuple[int, ...]:

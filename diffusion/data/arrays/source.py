@@ -24,6 +24,7 @@ from diffusion.data.files import find_splits, version_of
 from diffusion.data.hub import Table, hub_tables, is_parquet, parquet_table, require_one_origin
 from diffusion.data.journal import Journal
 from diffusion.data.listing import PathLike, data_file, plain_name
+from diffusion.data.names import Names, folder_of
 
 
 def digits() -> Data:
@@ -95,12 +96,13 @@ def images(
             prepared.array(f"{name}.hashes", np.int64),
             prepared.array(f"{name}.labels", np.int32) if part["labels"] else None,
             flip,
+            names=Names.stored(prepared, name),
         )
         for name, part in meta["splits"].items()
     }
     fingerprint = digest([meta["splits"], meta["shape"]])
     data = assemble(parts, meta["levels"], meta["classes"], fingerprint, val_fraction, val_limit, account)
-    return replace(data, bits=meta["bits"])
+    return replace(data, bits=meta["bits"], columns=tuple(meta.get("columns", ())))
 
 
 def _prepared(sources: Sources, asked: object, options: ArrayOptions, account: Account) -> Prepared:
@@ -121,13 +123,14 @@ def _prepared(sources: Sources, asked: object, options: ArrayOptions, account: A
             raise UserError(
                 f"The data mixes images with arrays such as {other.name}. Choose one with a pattern: 'DIR/**/*.png'."
             )
+        folders = {split: folder_of([file.name for file in groups.get(split, ())]) for split in sources}
         are_pictures = bool(formats & {"picture", "picture table"})
         recipe = (
             PictureRecipe(options, journal, findings)
             if are_pictures
             else ArrayRecipe(options, labels, journal, findings)
         )
-        return recipe.prepare(sources) | asdict(findings) | {"formats": sorted(formats)}
+        return recipe.prepare(sources) | asdict(findings) | {"formats": sorted(formats), "folders": folders}
 
     request = [asked, {split: table.label for split, table in tables.items()}, asdict(options)]
     versions = {split: table.version() for split, table in tables.items()} | {

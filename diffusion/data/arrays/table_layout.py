@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     values: list[int]
     label: int | None
     split: int | None
+    id: int | None
 
 
 def _numeric(cells: list[str]) -> list[bool]:
@@ -109,4 +110,4 @@ def layout_of(header: list[str] | None, width: int, where: str, options: ArrayOp
     )
     if unused := sorted(set(range(width)) - {*values, label, split}):
         findings.note(f"These columns are not used: {', '.join(repr(names[place]) for place in unused):.200}.")
-    return Layout(names, values, label, split)
+    return Layout(names, values, label, split, next(iter(called(("id",))), None))

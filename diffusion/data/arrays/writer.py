@@ -1,4 +1,4 @@
-"""Writing examples of one shape into the cache: NAME.x, NAME.hashes and NAME.labels for each split."""
+"""Writing examples of one shape into the cache: NAME.x, NAME.hashes, NAME.labels and names for each split."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +11,7 @@ from diffusion.data.account import Findings
 from diffusion.data.cache import Meta
 from diffusion.data.holdout import content_hash
 from diffusion.data.journal import Journal, State
+from diffusion.data.names import Name, write_names
 
 Task = TypeVar("Task")
 _CHUNK = 2**20
@@ -20,11 +21,12 @@ class Block(NamedTuple):
     x: NDArray
     hashes: list[int]
     labels: Sequence[Any]  # names or whole numbers, and None where an example has no class
+    names: Sequence[Name]
 
     @classmethod
-    def of(cls, x: NDArray, dtype: str, labels: Sequence[Any]) -> "Block":
+    def of(cls, x: NDArray, dtype: str, labels: Sequence[Any], names: Sequence[Name]) -> "Block":
         x = np.ascontiguousarray(x, dtype)
-        return cls(x, [content_hash(example) for example in x], labels)
+        return cls(x, [content_hash(example) for example in x], labels, names)
 
 
 class ExampleWriter:
@@ -49,6 +51,7 @@ class ExampleWriter:
             examples.write(block.x)
             hashes.write(block.hashes)
             seen.write(ids)
+            write_names(self.journal, split, block.names)
             self.advance(len(block.x))
 
         self.states[split] = self.journal.run(split, {"names": []}, tasks, work, add, in_parallel)

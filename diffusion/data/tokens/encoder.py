@@ -1,5 +1,6 @@
 """Tokenizing one task of chunks. This is the slow part of preparing text, so it runs on every core."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from diffusion.core.errors import UserError
 from diffusion.data.holdout import content_hash
+from diffusion.data.names import NO_NUMBER, Name
 from diffusion.data.tokens.pieces import Piece
 from diffusion.data.tokens.readers import Chunk, Record, TextReader
 from diffusion.data.tokens.tokenizer import Tokenizer, UnknownCharacter
@@ -54,6 +56,8 @@ class Block:
     leading: int = 0  # packed: how many documents begin before its first token
     rows: NDArray = field(default_factory=lambda: np.empty((0, 3), np.int64))  # lines: length, unscored tokens, bytes
     hashes: list[int] = field(default_factory=list)
+    names: list[Name] = field(default_factory=list)
+    checksum: int = 0  # of the text, which no tokenizer changes
     scored: NDArray | None = None  # lines of a chat: a flag for each token
 
 
@@ -96,6 +100,7 @@ class Encoder:
     def __call__(self, task: list[Chunk]) -> Block:
         pieces, empty = self.pieces(task)
         block = Block(np.empty(0), True, Counter(empty=empty), Counter())
+        block.checksum = sum(zlib.crc32(text.encode()) for piece in pieces for text, _ in piece.parts)
         parts, sizes = self._encoded(pieces, block)
         tokens = (
             self._packed(pieces, parts, sizes, block)
@@ -188,6 +193,7 @@ class Encoder:
                 unscored += bool(unscored)
             tokens.append(row.astype(dtype, copy=False))
             rows.append((len(row), unscored, size))
+            block.names.append((piece.id, NO_NUMBER) if piece.id else (piece.source, piece.line))
             block.hashes.append(content_hash(tokens[-1]))
             flags += [scored] if is_chat else []
         block.rows = np.array(rows, np.int64).reshape(-1, 3)

@@ -24,6 +24,7 @@ class Tokens:
     noun = "text"
     options: tuple[str, ...] = ("prompt", "prompts", "template", "length")
     preview_factor = 1
+    header: tuple[str, ...] | None = None
 
     def __init__(self, form: Data) -> None:
         self.form = form
@@ -67,6 +68,31 @@ class Tokens:
     def picture(self, frame: NDArray, span: NDArray) -> Image.Image:
         return _text_page(frame, self.form)
 
+    def example(self, batch: Batch, span: Batch) -> str | Image.Image:
+        return self.in_words(batch)[0]
+
+    def map_picture(self, batch: Batch, bits: NDArray, titles: Sequence[str]) -> Image.Image:
+        """Each token on a ground that is the redder the more it costs."""
+        font, rows, most = _font(), self.frame_of(batch), float(np.quantile(bits[bits != 0], 0.99)) if bits.any() else 1
+        step = font.getlength("x")
+        page = Image.new("RGB", (round(step * (_COLUMNS + 2)), 18 * (len(rows) * (_LINES + 2) + 2)), "white")
+        draw, line = ImageDraw.Draw(page), 2
+        draw.text((8, 9), f"White is 0 bits, and the deepest red {most:.1f} or more.", "gray", font)
+        for row, costs, title in zip(rows, bits, titles, strict=True):
+            draw.text((8, 18 * line), title, "gray", font)
+            cells = [
+                (character, min(max(cost / most, 0), 1))
+                for token, cost in zip(row.astype(np.int64), costs, strict=True)
+                if token >= 0
+                for character in _decoded(token[None], self.form).replace("\n", "↵")
+            ][: _COLUMNS * _LINES]
+            for place, (character, share) in enumerate(cells):
+                left, top, pale = 8 + step * (place % _COLUMNS), 18 * (line + 1 + place // _COLUMNS), 255 - 190 * share
+                draw.rectangle((left, top, left + step, top + 17), (255, round(pale), round(pale)))
+                draw.text((left, top), character, "black", font)
+            line += 2 + math.ceil(len(cells) / _COLUMNS)
+        return page.crop((0, 0, page.width, 18 * line))
+
 
 def _decoded(ids: NDArray, form: Data) -> str:
     if form.tokenizer is None:
@@ -74,10 +100,14 @@ def _decoded(ids: NDArray, form: Data) -> str:
     return form.tokenizer.decode(ids[ids != form.end_token]) + ("∎" if form.end_token in ids.tolist() else "")
 
 
-def _text_page(rows: NDArray, form: Data) -> Image.Image:
+def _font() -> ImageFont.FreeTypeFont:
     from matplotlib.font_manager import findfont  # matplotlib ships a monospace font
 
-    rows, font = rows[:_SAMPLES], ImageFont.truetype(findfont("DejaVu Sans Mono"), 14)
+    return ImageFont.truetype(findfont("DejaVu Sans Mono"), 14)
+
+
+def _text_page(rows: NDArray, form: Data) -> Image.Image:
+    rows, font = rows[:_SAMPLES], _font()
     height = min(math.ceil(rows.shape[1] * (1 if (form.levels or 0) <= 256 else 5) / _COLUMNS), _LINES)
     page = Image.new("RGB", (round(font.getlength("x" * (_COLUMNS + 2))), 18 * len(rows) * (height + 1)), "white")
     for number, row in enumerate(rows):

@@ -14,6 +14,7 @@ from diffusion.core.errors import UserError
 
 PIECE, MAX_LINE = 2**16, 2**26  # characters
 CHAT_FIELDS, IDS_FIELD = ("messages", "conversations", "conversation"), "input_ids"
+ID_FIELDS = ("id", "ID", "Id", "_id")
 _ASSISTANTS = ("assistant", "gpt", "model", "bot")
 _LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
@@ -26,6 +27,7 @@ class Piece(NamedTuple):
     starts_document: bool = True
     spans_lines: bool = False  # whether its newlines are the file's
     ids: NDArray | None = None  # in place of text
+    id: str | None = None  # its record's own
 
     @property
     def parts(self) -> tuple[tuple[str, bool], ...]:
@@ -126,6 +128,11 @@ def _ids(record: dict[str, Any], name: str, where: str) -> NDArray:
     return ids[np.array([bool(one) for one in mask], bool)] if isinstance(mask, list) and len(mask) == len(ids) else ids
 
 
+def _id_of(record: dict[str, Any]) -> str | None:
+    value = next((record[name] for name in ID_FIELDS if name in record), None)
+    return str(value) if isinstance(value, str | int) else None
+
+
 @dataclass(frozen=True)
 class Fields:
     """Which part of a record is the example."""
@@ -141,12 +148,12 @@ class Fields:
         value = _field(record, self.field, "data.field", where)
         if self.content == "ids":
             ids = _ids(record, self.field, where)
-            return [Piece("", source, line, ids=ids)] if len(ids) else []
+            return [Piece("", source, line, ids=ids, id=_id_of(record))] if len(ids) else []
         if self.content == "chat":
             *before, (text, _) = _turns(value, self.field, where) or [("", True)]
         else:
             text, name = _text(value, self.field, where), self.prompt_field
             before = [(_text(_field(record, name, "data.prompt_field", where), name, where), False)] if name else []
         if self.by_line:
-            return [Piece(text, source, line, tuple(before))] if text else []
+            return [Piece(text, source, line, tuple(before), id=_id_of(record))] if text else []
         return [Piece(block, source, line, (), number == 0) for number, block in enumerate(cut(io.StringIO(text)))]

@@ -16,7 +16,17 @@ from diffusion.data.arrays.stored import StoredArray, npy_array, raw_array
 from diffusion.data.decoding import open_text, stored_position
 from diffusion.data.hub import Table, parquet_table
 from diffusion.data.tokens.formats import ID_FORMATS
-from diffusion.data.tokens.pieces import CHAT_FIELDS, IDS_FIELD, MAX_LINE, Fields, Piece, cut, parse_json, without_nul
+from diffusion.data.tokens.pieces import (
+    CHAT_FIELDS,
+    ID_FIELDS,
+    IDS_FIELD,
+    MAX_LINE,
+    Fields,
+    Piece,
+    cut,
+    parse_json,
+    without_nul,
+)
 from diffusion.data.tokens.sequences import read_sequences
 
 MAX_JSON = 2**30  # characters of a file that is one JSON value, and so is read whole
@@ -142,8 +152,8 @@ class TextReader:
     def _from_text(self, stream: TextIO, source: Source) -> Iterator[Chunk]:
         if source.format in ("fasta", "fastq"):
             yield from (
-                Record({self.fields.field: text}, source.label, n)
-                for n, text in read_sequences(stream, source.label, source.format)
+                Record({"id": name, self.fields.field: text}, source.label, n)
+                for n, name, text in read_sequences(stream, source.label, source.format)
             )
         elif source.format == "jsonl" or self.fields.by_line:
             yield from _line_blocks(stream, source)
@@ -172,7 +182,7 @@ class TextReader:
                 raise UserError(
                     f"{table.label} has no column '{missing[0]}'. Set data.field to one of: {', '.join(table.columns)}."
                 )
-            columns = [*needed, "attention_mask", *(source.only or ())[:1]]
+            columns = [*needed, "attention_mask", *ID_FIELDS, *(source.only or ())[:1]]
         for number, row in enumerate(table.rows([name for name in table.columns if name in columns or not columns]), 1):
             yield Record(row, table.label, number)
             advance(source.work * number // len(table) - source.work * (number - 1) // len(table))

@@ -9,6 +9,7 @@ from diffusion.data import first_release
 from diffusion.data.account import Findings
 from diffusion.data.cache import Meta, Prepared, cached
 from diffusion.data.journal import Journal, State
+from diffusion.data.names import folder_of
 from diffusion.data.split_names import SPLIT_COLUMNS, assign_names, parse
 from diffusion.data.tokens.encoder import Encoder, LineLimit, in_tasks, token_dtype
 from diffusion.data.tokens.readers import RECORD_FORMATS, Advance, Chunk, Source, TextReader
@@ -58,7 +59,7 @@ class TextRecipe:
         # Packed bytes and ids need so little work that sending them to another process would be slower.
         is_light = not self.lines and not isinstance(tokenizer, HuggingFaceTokenizer | CharTokenizer)
         in_parallel = not is_light or any(source.format in RECORD_FORMATS for source in everything)
-        parts, counts, lost = {}, Counter[str](), Counter[str]()
+        parts, texts, counts, lost = {}, {}, Counter[str](), Counter[str]()
         with progress_bar("Tokenizing", work, unit) as bar:
             for name, group in sources.items():
                 parts[name], state = SplitWriter(journal, name, encoder).write(
@@ -66,6 +67,7 @@ class TextRecipe:
                 )
                 if parts[name]["scored"] == 0:
                     raise UserError(f"{group[0].label} is empty, so the {name} split has no text.")
+                texts[name] = state["checksum"]
                 counts, lost = counts + Counter(state["counts"]), lost + Counter(state["lost"])
         if counts["empty"]:
             findings.note(f"{counts['empty']:,} record(s) with nothing to score are dropped.")
@@ -78,7 +80,8 @@ class TextRecipe:
                 f"{commonest}. The bound does not pay for them. data.tokenizer=bytes keeps everything."
             )
         described = {"dtype": token_dtype(encoder.vocab_size), "tokenizer": tokenizer.to_json() if tokenizer else None}
-        return {"splits": parts, **described, **asdict(findings)}
+        folders = {name: folder_of([source.label for source in group]) for name, group in sources.items()}
+        return {"splits": parts, "texts": texts, "folders": folders, **described, **asdict(findings)}
 
     def _chunks(self, group: list[Source], advance: Advance) -> Iterator[Chunk]:
         return (chunk for source in group for chunk in self.reader.chunks(source, advance))

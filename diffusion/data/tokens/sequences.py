@@ -9,8 +9,8 @@ from diffusion.core.errors import UserError, first_line, import_extra
 from diffusion.data.tokens.pieces import MAX_LINE
 
 
-def read_sequences(stream: TextIO, label: str, format: str) -> Iterator[tuple[int, str]]:
-    """Each sequence and its number, without its header and its qualities."""
+def read_sequences(stream: TextIO, label: str, format: str) -> Iterator[tuple[int, str, str]]:
+    """Each one's number, the first word of its header, and the sequence without its qualities."""
     purpose = f"Reading {label} as {format.upper()}"
     lines = (f"{line.strip()}\n" for line in iter(lambda: stream.readline(MAX_LINE), "") if line.strip())
     if format == "fasta":
@@ -22,8 +22,8 @@ def read_sequences(stream: TextIO, label: str, format: str) -> Iterator[tuple[in
     if start and start[0] != (">" if format == "fasta" else "@"):
         raise UserError(f"{label} does not begin as {format.upper()} does. For plain text, set data.format=text.")
     try:
-        for number, (_, sequence, *_) in enumerate(parser(_LineStream(itertools.chain([start], lines))), 1):
-            yield number, sequence
+        for number, (header, sequence, *_) in enumerate(parser(_LineStream(itertools.chain([start], lines))), 1):
+            yield number, header.strip().partition(" ")[0], sequence
     except (UserError, UnicodeError):
         raise
     except ValueError as error:

@@ -166,6 +166,7 @@ def _with_splits(form: Data, prepared: Prepared, val_fraction: float, val_limit:
         levels=max(used.vocab_size, (form.end_token or 0) + 1) if used else form.levels or largest + 1,
         fingerprint=fingerprint,
         sources={name: part["hash"] for name, part in parts.items()},
+        texts=prepared.meta["texts"],
         bytes_per_token={name: size / scored for name, (scored, size) in sizes.items() if size},
         conditions=(*form.conditions, "length") if is_ragged else form.conditions,
         lengths=some_lengths(splits["train"]) if is_ragged else (),

@@ -14,6 +14,7 @@ from diffusion.data.cache import Array, Prepared
 from diffusion.data.copies import warn_of_copied_examples
 from diffusion.data.dataset import Data, Indices, Jitter, Split
 from diffusion.data.holdout import held_out_rows, split_at, validation_size
+from diffusion.data.names import Names
 from diffusion.data.tokens.tokenizer import Tokenizer
 
 # For each split, its scored tokens and its size in bytes, if the tokens give the text back.
@@ -40,6 +41,15 @@ class Windows:
     stop: int
     length: int
     frame: tuple[int, int] | None = None  # ids to put at both ends of each window
+
+    @property
+    def names(self) -> "Windows":
+        return self
+
+    def at(self, indices: Indices) -> list[str]:
+        """Each window's place in the stream, counted from 0."""
+        firsts = (self.start + indices * self.stride).tolist()
+        return [f"tokens {first}-{min(first + self.stride, self.stop) - 1}" for first in firsts]
 
     @property
     def stride(self) -> int:
@@ -75,6 +85,7 @@ class Lines:
     scored: Array | None = None  # a flag for each token, where the unscored ones are not only a prompt
     end: int | None = None  # fills each row, in place of padding
     has_end: bool = False  # whether a row's tokens end with it already
+    names: Names | None = None
 
     def __len__(self) -> int:
         return len(self.index)
@@ -106,7 +117,15 @@ def line_splits(
         if "scored_hash" in part
     }
     splits: dict[str, Split] = {
-        name: Lines(tokens[name], indices[name], form.shape[0], flags.get(name), form.end_token, bool(form.frame))
+        name: Lines(
+            tokens[name],
+            indices[name],
+            form.shape[0],
+            flags.get(name),
+            form.end_token,
+            bool(form.frame),
+            Names.stored(prepared, name),
+        )
         for name in tokens
     }
     warn_of_copied_examples(hashes, form.account)

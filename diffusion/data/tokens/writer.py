@@ -7,12 +7,13 @@ import numpy as np
 
 from diffusion.data.cache import Meta
 from diffusion.data.journal import Journal, State
+from diffusion.data.names import write_names
 from diffusion.data.tokens.encoder import Block, Encoder, in_tasks, token_dtype
 from diffusion.data.tokens.readers import Chunk
 
 
 class SplitWriter:
-    """Writes NAME.tokens and, for one example a line, NAME.index, NAME.hashes and a chat's NAME.scored."""
+    """Writes NAME.tokens and, for one example a line, NAME.index, NAME.hashes, names and a chat's NAME.scored."""
 
     def __init__(self, journal: Journal, name: str, encoder: Encoder) -> None:
         self.journal, self.name, self.encoder = journal, name, encoder
@@ -21,7 +22,7 @@ class SplitWriter:
     def write(self, chunks: Iterable[Chunk], in_parallel: bool) -> tuple[Meta, State]:
         """What the fingerprint is made of, and all that was counted."""
         limit = self.encoder.limit
-        start = {"scored": 0, "bytes": 0, "largest": 0, "is_lossless": True, "counts": {}, "lost": {}}
+        start = {"scored": 0, "bytes": 0, "largest": 0, "is_lossless": True, "counts": {}, "lost": {}, "checksum": 0}
         start |= {"shortest": limit.tokens, "longest": 0} if limit else {}
         state = self.journal.run(self.name, start, in_tasks(chunks), self.encoder, self._add, in_parallel)
         is_whole = state["is_lossless"] and not state["counts"].get("truncated")
@@ -38,6 +39,7 @@ class SplitWriter:
         tokens = self._add_rows(state, block) if self.encoder.limit else self._add_packed(state, block)
         self.tokens.write(tokens)
         state["largest"] = max(state["largest"], int(tokens.max(initial=0)))
+        state["checksum"] += block.checksum
         state["is_lossless"] &= block.is_lossless
         for name, counted in (("counts", block.counts), ("lost", block.lost)):
             state[name] = dict(Counter(state[name]) + counted)
@@ -59,6 +61,7 @@ class SplitWriter:
             np.stack([stops - lengths, stops, unscored, sizes], 1)
         )
         self.journal.writer(f"{self.name}.hashes", np.int64).write(block.hashes)
+        write_names(self.journal, self.name, block.names)
         if block.scored is not None:
             self.journal.writer(f"{self.name}.scored", bool).write(block.scored)
         state["scored"] += int((lengths - unscored).sum())

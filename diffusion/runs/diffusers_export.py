@@ -1,0 +1,126 @@
+"""A folder that diffusers loads as a DDPMPipeline."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from diffusion.core.abilities import ExportsFiles
+from diffusion.core.denoiser import uncompiled
+from diffusion.core.errors import UserError
+from diffusion.core.process import Process
+from diffusion.runs.blueprint import Blueprint
+from diffusion.runs.pretrained import DIFFUSERS_UNET
+from diffusion.support.libraries import quiet_library
+from diffusion.support.storage import require_new_folder, write_errors_explained
+
+_OURS = "diffusion.models.gaussian.UNet"
+
+
+def _groups(network: nn.Module) -> set[int]:
+    return {layer.num_groups for layer in network.modules() if isinstance(layer, nn.GroupNorm)}
+
+
+def _attentions(network: nn.Module) -> list[Any]:
+    return [layer for layer in network.modules() if hasattr(layer, "qkv")]
+
+
+def _head_widths(network: nn.Module) -> set[int | None]:
+    """None stands for one head in every layer."""
+    layers = _attentions(network)
+    return {one.out.in_features // one.heads for one in layers} if any(one.heads > 1 for one in layers) else {None}
+
+
+def _inexpressible(network: Any, loss: Process, blueprint: Blueprint) -> list[str]:
+    """Each with the setting that avoids it."""
+    form, options = blueprint.form, blueprint.config["model"]
+    halvings = 2 ** (len(options["multipliers"]) - 1)
+    found = {
+        "signals, vectors or volumes (it has only images)": len(form.shape) != 3,
+        "real values (its pictures have levels)": form.levels is None,
+        "classes (conditional=false)": form.classes,
+        "a list of variances (loss.variance=posterior)": loss.settings().get("variance") == "given",
+        "the Bayes head (model.bayes_head=false)": network.bayes,
+        "noise features (model.noise_features=false)": network.features.noise_level,
+        "Fourier features (model.fourier_features=[])": network.features.fourier,
+        "a network that ignores t (model.time_conditioning=true)": network.backbone.conditioning.time is None,
+        "norms with different numbers of groups (model.norm_groups=4)": len(_groups(network)) > 1,
+        "heads of different widths (a model.width that is a multiple of 64)": len(_head_widths(network)) > 1,
+        "an odd width (model.width=16)": options["width"] % 2,
+        "a first multiplier other than 1 (model.multipliers=[1,2])": options["multipliers"][0] != 1,
+        "sizes that do not halve evenly (fewer model.multipliers)": any(size % halvings for size in form.shape[1:]),
+    }
+    return [name for name, applies in found.items() if applies]
+
+
+def _block_layers(block: Any, theirs: Any) -> Iterator[tuple[nn.Module, nn.Module]]:
+    yield from [(block.first[0], theirs.norm1), (block.first[2], theirs.conv1), (block.shift, theirs.time_emb_proj)]
+    yield from [(block.second[0], theirs.norm2), (block.second[3], theirs.conv2)]
+    if theirs.conv_shortcut is not None:
+        yield block.skip, theirs.conv_shortcut
+
+
+def _copy_weights(ours: Any, theirs: Any, steps: int) -> None:
+    backbone, stages = ours.backbone, [*theirs.down_blocks, theirs.mid_block, *theirs.up_blocks]
+    time = backbone.conditioning.time
+    theirs.time_proj.weight.copy_(time.waves(torch.arange(1, steps + 1, device=ours.head.weight.device) / steps))
+    pairs = [(ours.embedding, theirs.conv_in), (backbone.finish[0], theirs.conv_norm_out), (ours.head, theirs.conv_out)]
+    pairs += [(time.mlp[0], theirs.time_embedding.linear_1), (time.mlp[2], theirs.time_embedding.linear_2)]
+    pairs += zip(backbone.shrink, [stage.downsamplers[0].conv for stage in theirs.down_blocks[:-1]], strict=True)
+    pairs += zip(backbone.grow, [stage.upsamplers[0].conv for stage in theirs.up_blocks[:-1]], strict=True)
+    blocks = [*backbone.down, *backbone.middle, *backbone.up]
+    for block, resnet in zip(blocks, [resnet for stage in stages for resnet in stage.resnets], strict=True):
+        pairs += _block_layers(block, resnet)
+    attentions = [attention for stage in stages for attention in getattr(stage, "attentions", ())]
+    for attention, other in zip(_attentions(nn.ModuleList(blocks)), attentions, strict=True):
+        pairs += [(attention.norm, other.group_norm), (attention.out, other.to_out[0])]
+        parts = attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3)
+        for layer, weight, bias in zip((other.to_q, other.to_k, other.to_v), *parts, strict=True):
+            layer.load_state_dict({"weight": weight, "bias": bias})
+    for source, target in pairs:
+        target.load_state_dict(source.state_dict())
+
+
+@torch.no_grad()
+def _converted(library: Any, network: Any, blueprint: Blueprint, steps: int) -> nn.Module:
+    options, (channels, height, width) = blueprint.config["model"], blueprint.form.shape
+    kinds = ["Attn" if level in options["attention_levels"] else "" for level in range(len(options["multipliers"]))]
+    theirs = library.UNet2DModel(
+        sample_size=height if height == width else (height, width),
+        in_channels=channels,
+        out_channels=network.head.out_channels,
+        time_embedding_type="learned",  # a table of our sinusoids, which count t in their own way
+        num_train_timesteps=steps,
+        down_block_types=[f"{kind}DownBlock2D" for kind in kinds],
+        up_block_types=[f"{kind}UpBlock2D" for kind in reversed(kinds)],
+        block_out_channels=[options["width"] * multiplier for multiplier in options["multipliers"]],
+        layers_per_block=options["blocks"],
+        dropout=options["dropout"],
+        attention_head_dim=_head_widths(network).pop(),
+        norm_num_groups=_groups(network).pop(),
+    )
+    _copy_weights(network, theirs, steps)
+    return theirs
+
+
+def write_for_diffusers(folder: Path, denoiser: nn.Module, loss: Process, blueprint: Blueprint) -> None:
+    target, network = blueprint.config["model"].get("_target_"), uncompiled(denoiser)
+    if target not in (_OURS, DIFFUSERS_UNET) or not isinstance(loss, ExportsFiles):
+        raise UserError(
+            f"format=diffusers takes a Gaussian model with model=unet, or a pretrained DDPM. "
+            f"This is a {loss.family} model with a {type(network).__name__}."
+        )
+    if problems := _inexpressible(network, loss, blueprint) if target == _OURS else []:
+        raise UserError(
+            f"diffusers cannot express {'; '.join(problems)}. "
+            f"Train with the settings in brackets, or leave format out: that export has a diffusers scheduler too."
+        )
+    require_new_folder(folder)
+    library = quiet_library("diffusers", "An export to diffusers")
+    scheduler = library.DDPMScheduler.from_config(loss.export_files()["scheduler_config.json"])
+    steps = scheduler.config.num_train_timesteps
+    unet = _converted(library, network, blueprint, steps) if target == _OURS else network.network
+    with write_errors_explained(folder):
+        library.DDPMPipeline(unet, scheduler).save_pretrained(folder)

@@ -1,0 +1,53 @@
+"""FSDP2: each rank holds a part of every weight, and of its gradient, its average and the optimizer's state.
+
+Checkpoints hold whole tensors, so a run moves freely between numbers of devices.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of its outermost lists of modules, which is where networks keep their layers."""
+    if isinstance(module, nn.ModuleList):
+        return [one for one in module if not isinstance(one, nn.ModuleList | nn.ModuleDict)]
+    return [block for child in module.children() for block in _blocks(child)]
+
+
+def shard_module(module: Any, mesh: DeviceMesh) -> Any:
+    """A block is whole only while it runs. All else, such as the embedding and the head, is whole for a step."""
+    for block in _blocks(module):
+        fully_shard(block, mesh=mesh["data_parallel"])
+    fully_shard(module, mesh=mesh["data_parallel"], reshard_after_forward=False)
+    for method in ("training_step", "bounds"):
+        register_fsdp_forward_method(module, method)
+    return module
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this, if the tensor is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def sharded_like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """From a tensor that every rank has whole. One of another shape, such as a count of steps, stays as it is."""
+    if not isinstance(parameter, DTensor) or tensor.shape != parameter.shape:
+        return tensor
+    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def gathered(state: Any) -> Any:
+    """A state dictionary with each sharded tensor whole, on the host of rank 0. The other ranks get None for it."""
+    if isinstance(state, DTensor):
+        tensor = state.full_tensor()
+        return tensor.cpu() if torch.distributed.get_rank() == 0 else None
+    return {name: gathered(value) for name, value in state.items()} if isinstance(state, dict) else state
