@@ -5,24 +5,24 @@ python benchmarks/demo_picture.py MASKED_RUN GAUSSIAN_RUN docs/demo.png
 
 import sys
 
-from matplotlib.figure import Figure
-
 import diffusion
 from diffusion.data.kind import kind_of
 from diffusion.report.figures import draw_training_curves
+from diffusion.report.plot import Plot
 from diffusion.report.records import read_record
 from diffusion.runs.folder import RunFolder
 
 
 def main(*runs: str, file: str) -> None:
-    figure = Figure(figsize=(10, 2.5 * len(runs)), layout="constrained")
+    plot = Plot(1, height=2.5 * len(runs))
+    (figure := plot.figure).clear()
     for run, (samples, *curves) in zip(runs, figure.subplots(len(runs), 3, width_ratios=(2, 3, 3)), strict=True):
         model = diffusion.load(run)
         drawn = model.sample(16)
         samples.imshow(kind_of(model.blueprint.form).picture(drawn, drawn))
         samples.set_title(f"{model.loss.family}_digits")
         samples.set_axis_off()
-        draw_training_curves(curves, read_record(RunFolder(run)))
+        draw_training_curves(plot, curves, read_record(RunFolder(run)))
     figure.savefig(file, dpi=100)
 
 

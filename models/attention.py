@@ -1,7 +1,6 @@
 """Who sees whom: in a whole sequence, in the two halves of block diffusion, and while sampling with a cache."""
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +64,7 @@ def in_two_halves(blocks: Tensor, padding: Tensor | None, depth: int, head_width
         if tiles is None:
             noisy = F.scaled_dot_product_attention(noisy_q, k, v, attn_mask=visible)
         else:
-            noisy = cast(Tensor, flex_attention(noisy_q, k, v, block_mask=tiles))
+            noisy = flex_attention(noisy_q, k, v, block_mask=tiles)
         if layer == depth - 1:
             return noisy
         return torch.cat([among_clean(clean_q, k[:, :, :length], v[:, :, :length], layer), noisy], dim=2)

@@ -55,6 +55,7 @@ def over_two_halves(blocks: Tensor, padding: Tensor | None) -> Convolve:
         reach = reach_of(along)
         clean, noisy = (without_padding(half, padding) for half in values.split(length, dim=1))
         wide_clean, wide_noisy = (F.pad(half, (0, 0, reach, reach)) for half in (clean, noisy))
+        assert along.bias is not None
         wide_blocks, mixed = F.pad(blocks, (reach, reach), value=-1), along.bias
         for tap, weight in enumerate(along.weight[:, 0, 0].T):
             span = slice(tap, tap + length)

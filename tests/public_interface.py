@@ -26,8 +26,8 @@ MODULES = [
 ]
 # Classes that users are handed or subclass, with their public members.
 MEMBERS = {
-    "Model": "denoiser loss using score fit sample answer export",
-    "Score": "metrics settings notes tables difference save",
+    "Model": "denoiser loss using score fit sample quality answer export",
+    "Score": "metrics settings notes tables maps difference save",
     "Fit": "save",
     "LossTerms": "objective nelbo prior steps decoder simple dims t risk",
     "Process": "family steps levels fills_in_exactly forward step_table sample from_stored to_stored "

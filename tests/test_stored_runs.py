@@ -31,7 +31,8 @@ def test_a_stored_run_scores_reports_and_goes_on(tmp_path, monkeypatch, stored):
 def test_a_stored_export_and_fit_give_the_stored_evaluation(monkeypatch, stored):
     monkeypatch.chdir(stored)
     model = diffusion.load(stored / "export", device="cpu").using(fitted=stored / "eval")
-    difference = model.score(limit=8).difference(stored / "eval")
+    draws = summary(stored / "eval").get("draws", "index")
+    difference = model.score(limit=8, draws=draws).difference(stored / "eval")
     assert difference["test/difference_bits_per_dim"] == pytest.approx(0, abs=1e-3)
 
 

@@ -90,7 +90,9 @@ def _other_score(options: Options, model: "Model", scoring: dict[str, Any]) -> "
 
 
 def _quality(options: Options, model: "Model", scoring: dict[str, Any]) -> dict[str, Any]:
-    given = {key: options[key] for key in ("sampler", "guidance", "seed", "batch_size") if key in options}
+    given: dict[str, Any] = {
+        key: options[key] for key in ("sampler", "guidance", "seed", "batch_size") if key in options
+    }
     given |= {"network": options["quality_network"]} if "quality_network" in options else {}
     return model.quality(scoring["data"], n=typed(options, quality=int)["quality"], split=scoring.get("split"), **given)
 

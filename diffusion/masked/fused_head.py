@@ -62,15 +62,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
         slope, ctx.slope = ctx.slope, None
-        of_hidden, of_weight, of_bias = torch.empty_like(hidden), 0, 0
+        of_hidden, (of_weight, of_bias) = torch.empty_like(hidden), at_least_float32(upstream.new_zeros(2))
         for rows in ctx.chunks:
             if slope is None:
                 slope = F.linear(hidden[rows], weight, bias)
                 ctx.to_slope(slope, targets[rows])
             # Each row's factor goes onto the narrow side of a product, so nothing as large as the logits is made.
             of_hidden[rows] = (slope @ weight) * upstream[rows, None]
-            of_weight += at_least_float32(slope.T @ (hidden[rows] * upstream[rows, None]).to(slope.dtype))
-            of_bias += at_least_float32(upstream[rows].to(slope.dtype) @ slope)
+            of_weight = of_weight + at_least_float32(slope.T @ (hidden[rows] * upstream[rows, None]).to(slope.dtype))
+            of_bias = of_bias + at_least_float32(upstream[rows].to(slope.dtype) @ slope)
             slope = None
         return of_hidden, of_weight, None if bias is None else of_bias, None, None, None
 

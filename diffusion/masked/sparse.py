@@ -54,7 +54,7 @@ def sparse_network(denoiser: Denoiser) -> SparseNetwork | None:
     network: Any = uncompiled(denoiser)
     if not _speaks_for_forward(network, ("hidden_at", "output_layer")) or _has_hooks(denoiser):
         return None
-    if denoiser is network:
+    if denoiser is uncompiled(denoiser):
         return SparseNetwork(network.hidden_at, network.output_layer())
     if "hidden_at" not in inspect.signature(network.forward).parameters:  # forward is all that torch.compile covers
         return None

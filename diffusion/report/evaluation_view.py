@@ -58,8 +58,7 @@ def score_table(score: Score) -> str:
 def write_score_plot(folder: Path, score: Score, format: str | None) -> None:
     plot = risk_curves(score.tables["risk_curve"], bool(score.metrics["test/decoder"]))
     for suffix in filter(None, ["png", format]):
-        with replacing(folder / f"risk_curve.{suffix}") as stream:
-            stream.write(plot.as_bytes(suffix))
+        plot.save(folder / f"risk_curve.{suffix}")
 
 
 def write_map_picture(file: Path, score: Score, data: Data) -> None:

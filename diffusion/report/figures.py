@@ -1,80 +1,59 @@
-"""The plots. They use no pyplot, so they need no screen and keep no state."""
+"""The plots of one run."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
+from diffusion.report.plot import Plot
 from diffusion.report.records import Record
 
 BOUND_COLOUR, SIMPLE_COLOUR = "#1f5fa8", "#d1691b"
-_TITLES = {"bits_per_dim": "-ELBO (bits/dim)", "l_simple": "L_simple"}
+TITLES = {"bits_per_dim": "-ELBO (bits/dim)", "bits_per_byte": "-ELBO (bits/byte)", "l_simple": "L_simple"}
 _NOISE_NAMES = {"mask_rate": "share of tokens masked", "log_snr": "log-SNR (noise grows to the right)"}
 _CURVE_COLUMNS = ("step", "t", "risk", "elbo_weight", "l_simple_weight", "passes")
-_MOST_LABELS = 20
 
 
-def _panels(count: int, height: float = 3.2) -> tuple[Figure, Sequence[Axes]]:
-    figure = Figure(figsize=(10, height), layout="constrained")
-    panels = list(figure.subplots(1, count, squeeze=False)[0])
-    for axes in panels:
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure, panels
-
-
-def as_png(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=130, metadata={"Software": None})
-    return file.getvalue()
-
-
-def _validation(axes: Axes, record: Record, metric: str, **style: Any) -> list[float]:
-    """The curve, in a band of 1.96 standard errors if it has them."""
-    steps, values = record.series(f"val/{metric}")
-    (line,) = axes.plot(steps, values, marker="o" if len(steps) < 30 else None, markersize=3.5, **style)
-    at, middle, error = np.array(record.series(f"val/{metric}", f"val/{metric}_se"))
-    axes.fill_between(at, middle - 1.96 * error, middle + 1.96 * error, color=line.get_color(), alpha=0.2, linewidth=0)
-    return values
-
-
-def _label_steps(axes: Axes, title: str) -> None:
+def label_steps(axes: Axes, title: str) -> None:
     axes.set(title=title, xlabel="step")
     axes.locator_params(axis="x", integer=True, nbins=6)
 
 
-def training_curves(record: Record) -> Figure:
-    figure, panels = _panels(2)
-    draw_training_curves(panels, record)
-    return figure
+def training_curves(record: Record) -> Plot:
+    plot = Plot(2)
+    draw_training_curves(plot, plot.panels, record)
+    return plot
 
 
-def draw_training_curves(panels: Sequence[Axes], record: Record) -> None:
-    for axes, (metric, title), colour in zip(panels, _TITLES.items(), (BOUND_COLOUR, SIMPLE_COLOUR), strict=True):
+def draw_training_curves(plot: Plot, panels: Sequence[Axes], record: Record) -> None:
+    for axes, metric, colour in zip(panels, ("bits_per_dim", "l_simple"), (BOUND_COLOUR, SIMPLE_COLOUR), strict=True):
         steps, values = record.series(f"train/{metric}")
-        axes.plot(steps, values, color="0.6", linewidth=1, label="training batches")
-        held_out = _validation(axes, record, metric, color=colour, label="validation (EMA), 95% band")
+        plot.line(axes, "training", steps, values, color="0.6", linewidth=1, marker=None, label="training batches")
+        at, held_out = record.series(f"val/{metric}")
+        plot.line(axes, "validation", at, held_out, color=colour, label="validation (EMA)")
+        at, middle, error = record.series(f"val/{metric}", f"val/{metric}_se")
+        plot.band(axes, "validation", at, middle, error, colour)
+        axes.collections[-1].set_label("± 1.96 standard errors")
         # The first steps would flatten all that follows.
         later = values[len(values) // 10 :] + held_out
         if len(values) >= 10 and (spread := np.ptp(later)) > 0:
             band = 2 * record.latest("val").get(f"val/{metric}_se", 0)
             axes.set_ylim(min(later) - band - 0.08 * spread, max(later) + band + 0.08 * spread)
-        _label_steps(axes, title)
+        label_steps(axes, TITLES[metric])
         axes.legend(frameon=False, loc="upper right")
 
 
-def term_curves(record: Record) -> Figure:
-    figure, panels = _panels(3, height=2.4)
-    for axes, term in zip(panels, ("prior", "steps", "decoder"), strict=True):
-        values = _validation(axes, record, term, color=BOUND_COLOUR)
+def term_curves(record: Record) -> Plot:
+    plot = Plot(3, height=2.4)
+    for axes, term in zip(plot.panels, ("prior", "steps", "decoder"), strict=True):
+        steps, values = record.series(f"val/{term}")
+        plot.line(axes, "validation", steps, values, color=BOUND_COLOUR)
         if not any(values):
             axes.text(0.5, 0.7, "exactly 0", ha="center", color="0.4", transform=axes.transAxes)
         axes.ticklabel_format(axis="y", useOffset=False)
-        _label_steps(axes, f"{term} (nats/dim)")
-    return figure
+        label_steps(axes, f"{term} (nats/dim)")
+    return plot
 
 
 def _step_columns(rows: list[dict[str, float]], has_decoder: bool, *names: str) -> list[np.ndarray]:
@@ -88,18 +67,18 @@ def weighs_alike(rows: list[dict[str, float]], has_decoder: bool) -> bool:
     return bool(np.allclose(elbo / elbo.sum(), simple / simple.sum(), rtol=0.05, atol=0))
 
 
-def risk_curves(rows: list[dict[str, float]], has_decoder: bool) -> Figure:
+def risk_curves(rows: list[dict[str, float]], has_decoder: bool) -> Plot:
     """The risk, each objective's weights, and their product: the share of the objective that comes from each step."""
-    figure, (of_risk, of_weight, of_share) = _panels(3)
+    plot = Plot(3)
+    of_risk, of_weight, of_share = plot.panels
     name = next((key for key in rows[0] if key not in _CURVE_COLUMNS), "t")  # the process names its noise level
     level, risk, elbo, simple = _step_columns(rows, has_decoder, name, "risk", "elbo_weight", "l_simple_weight")
-    marker = "o" if len(level) < 30 else None
-    of_risk.plot(level, risk, color="0.2", marker=marker)
+    plot.line(of_risk, "risk", level, risk, color="0.2")
     for weight, label, colour in ((elbo, "ELBO", BOUND_COLOUR), (simple, "L_simple", SIMPLE_COLOUR)):
-        style: dict[str, Any] = {"color": colour, "label": label, "marker": marker}
+        style: dict[str, Any] = {"color": colour, "label": label}
         style["linestyle"] = "-" if label == "ELBO" else "--"  # under some schedules the two coincide
-        of_weight.plot(level, weight / weight.sum(), **style)
-        of_share.plot(level, 100 * np.cumsum(weight * risk) / (weight * risk).sum(), **style)
+        plot.line(of_weight, label, level, weight / weight.sum(), **style)
+        plot.line(of_share, label, level, 100 * np.cumsum(weight * risk) / (weight * risk).sum(), **style)
     of_risk.set_title("risk (error of one dimension)")
     of_weight.set_title("weight of a step (sums to 1)")
     of_share.set_title("weight × risk, cumulative %")
@@ -113,17 +92,4 @@ def risk_curves(rows: list[dict[str, float]], has_decoder: bool) -> Figure:
     if of_weight.get_yscale() == "linear":
         of_weight.set_ylim(0, 1.1 * of_weight.get_ylim()[1])
     of_weight.legend(frameon=False)
-    return figure
-
-
-def overlaid_curves(records: list[Record], labels: list[str]) -> Figure:
-    shown = min(len(records), _MOST_LABELS)
-    figure, panels = _panels(2, height=3.2 + 0.2 * shown)
-    for axes, (metric, title) in zip(panels, _TITLES.items(), strict=True):
-        for number, record in enumerate(records):
-            _validation(axes, record, metric, color=f"C{number % 10}", linestyle=("-", "--", ":")[number // 10 % 3])
-        _label_steps(axes, f"validation {title}")
-    # Dollar signs would be read as mathematics, and a leading underscore would hide a label.
-    plain = [" " + f"{label:.120}".replace("$", r"\$") for label in labels[:shown]]
-    figure.legend(panels[0].lines[:shown], plain, loc="outside lower center", frameon=False, fontsize=9)
-    return figure
+    return plot

@@ -2,18 +2,23 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from diffusion.core.errors import UserError
 from diffusion.evaluation.metrics import Metrics
+from diffusion.evaluation.score import Table
 from diffusion.runs.config import Config
 from diffusion.runs.folder import RunFolder
 from diffusion.support.storage import read_csv, read_json
 
+_OF_A_QUALITY = ("bits_per_dim", "fid", "quality_samples", "quality_examples")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Record:
     folder: RunFolder
     name: str
@@ -23,6 +28,10 @@ class Record:
     failure: str | None = None
 
     @property
+    def is_finished(self) -> bool:
+        return self.status == "finished" and bool(self.latest("val"))
+
+    @cached_property
     def status(self) -> str:
         if self.failure:
             return "failed"
@@ -37,6 +46,38 @@ class Record:
         """The steps, and each metric, of the rows that have them all."""
         rows = [row for row in self.rows if all(name in row for name in names)]
         return [[row[name] for row in rows] for name in ("step", *names)]
+
+    @cached_property
+    def examples(self) -> Table:
+        """Of the last validation. None are known before the run has finished, nor in a run of format 1."""
+        with suppress(UserError, KeyError, ValueError, TypeError):
+            rows = read_csv(self.folder.examples) if self.is_finished else []
+            return [row | {name: float(row[name]) for name in ("nelbo", "l_simple", "dims")} for row in rows]
+        return []
+
+    @cached_property
+    def qualities(self) -> list[tuple[str, float, float]]:
+        """How it was measured, the bound and the FID: in the last validation, and in the folder's evaluations."""
+        trainer = self.config.get("trainer", {})
+        in_training = {"quality_network": trainer.get("quality_network")}
+        found = [("val", self.latest("val") | in_training)]
+        for file in sorted(self.folder.path.glob("eval-*/summary.json")):
+            with suppress(UserError):
+                found.append(("test", read_json(file, "an evaluation")))
+        return [
+            (_method(split, figures), figures[f"{split}/bits_per_dim"], figures[f"{split}/fid"])
+            for split, figures in found
+            if all(isinstance(figures.get(f"{split}/{name}"), int | float) for name in _OF_A_QUALITY)
+        ]
+
+
+def _method(split: str, figures: dict[str, Any]) -> str:
+    samples, examples = (figures[f"{split}/quality_{name}"] for name in ("samples", "examples"))
+    shortcuts = "".join(f", {name} set" for name in figures.get("quality_shortcuts", ()))
+    return (
+        f"{figures.get('quality_network')}, {samples:,.0f} samples against {examples:,.0f} of the "
+        f"{figures.get('split', split)} split{shortcuts}"
+    )
 
 
 def read_numbers(path: Path) -> list[Metrics]:

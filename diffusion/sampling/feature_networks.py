@@ -17,7 +17,8 @@ _MOST_PIXELS = 32  # on a side, since FID takes the square root of a matrix with
 
 
 def _pixels(pictures: Tensor) -> Tensor:
-    return F.adaptive_avg_pool2d(pictures, [min(size, _MOST_PIXELS) for size in pictures.shape[2:]]).flatten(1)
+    height, width = (min(size, _MOST_PIXELS) for size in pictures.shape[2:])
+    return F.adaptive_avg_pool2d(pictures, (height, width)).flatten(1)
 
 
 def _inception(device: torch.device) -> Features:

@@ -86,8 +86,8 @@ class Arrays:
     def map_picture(self, batch: Batch, bits: NDArray, titles: Sequence[str]) -> Image.Image:
         values = self.frame_of(batch)
         if len(self.form.shape) < 3:
-            rows = (one.reshape(len(one), -1, one.shape[-1]) for one in (values, bits))
-            return drawing.maps_along(*rows, titles, self.form.columns, self.is_signal)
+            values, bits = (one.reshape(len(one), -1, one.shape[-1]) for one in (values, bits))
+            return drawing.maps_along(values, bits, titles, self.form.columns, self.is_signal)
         if len(self.form.shape) == 4:  # at the slice that costs the most
             depths, rows_of = bits.sum((1, 3, 4)).argmax(1), np.arange(len(bits))
             values, bits = values[rows_of, :, depths], bits[rows_of, :, depths]

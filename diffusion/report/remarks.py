@@ -1,0 +1,98 @@
+"""What the reader of a comparison must know in order to draw the right conclusion."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+
+from diffusion.core.errors import UserError
+from diffusion.report.comparison import Comparison, Group
+from diffusion.report.differences import LEAST_WITHOUT_SEEDS
+from diffusion.report.figures import weighs_alike
+from diffusion.report.pooling import Setting
+from diffusion.report.records import read_numbers
+
+_MOST_DISAGREEMENTS = 3
+
+
+def _chain(setting: Setting) -> str:
+    """L_simple is another quantity under another."""
+    record = setting.records[0]
+    schedule, loss = record.config["schedule"], record.config["loss"]
+    return str((sorted(schedule.items()), loss.get("block_size"), loss.get("learn_ends"), record.facts.get("held_out")))
+
+
+def _disagreements(group: Group) -> Iterator[str]:
+    found = []
+    for better, worse in itertools.combinations(group.finished, 2):
+        if better.mean("l_simple") > worse.mean("l_simple") and _chain(better) == _chain(worse):
+            bound, simple = (group.differences.between(worse, better, name) for name in (group.metric, "l_simple"))
+            if bound.is_clear and -simple.value > simple.margin:
+                text = (
+                    f"L_simple prefers run {worse.name} to run {better.name} ({worse.mean('l_simple'):.4f} against "
+                    f"{better.mean('l_simple'):.4f}), but its bound is worse by {bound.value:.3f} ± {bound.error:.3f} "
+                    f"{group.unit}."
+                )
+                found.append((bound.value, text))
+    yield from (text for _, text in sorted(found, reverse=True)[:_MOST_DISAGREEMENTS])
+    if len(found) > _MOST_DISAGREEMENTS:
+        yield f"L_simple misranks {len(found) - _MOST_DISAGREEMENTS} more pair(s)."
+
+
+def _objectives_agree(group: Group) -> bool:
+    """Whether some runs on the bound and on L_simple share a schedule under which the two are all but the same."""
+    by_chain: dict[str, dict[object, Setting]] = {}
+    for setting in group.settings:
+        if not (loss := setting.records[0].config["loss"]).get("weighting") and not loss.get("is_weighted"):
+            by_chain.setdefault(_chain(setting), {})[str(loss.get("objective"))] = setting
+    for record in (found["elbo"].records[0] for found in by_chain.values() if {"elbo", "simple"} <= found.keys()):
+        with suppress(UserError):
+            risk = read_numbers(record.folder.risk_curve)
+            if risk and weighs_alike(risk, bool(record.latest("val").get("val/decoder"))):
+                return True
+    return False
+
+
+def _held_out_bytes(group: Group) -> list[float]:
+    records = [setting.finished[0] for setting in group.finished if setting.finished[0].examples]
+    return [
+        sum(row["dims"] for row in record.examples) * last["val/bits_per_dim"] / last["val/bits_per_byte"]
+        for record in records
+        if (last := record.latest("val")).get("val/bits_per_byte")
+    ]
+
+
+def _of_group(group: Group) -> Iterator[str]:
+    yield from _disagreements(group)
+    if _objectives_agree(group):
+        yield (
+            "loss=elbo and loss=simple weigh the steps alike where the log-SNR is linear in t, as it is here, "
+            "so expect next to no difference between them. They differ under schedule=linear or cosine."
+        )
+    if len(set(map(_chain, group.settings))) > 1:
+        yield (
+            "Do not compare L_simple across schedules, block sizes or tokenizers: it is another quantity under each. "
+            "The bound can be compared."
+        )
+    if group.metric == "bits_per_byte" and (sizes := _held_out_bytes(group)) and max(sizes) > 1.01 * min(sizes):
+        yield (
+            f"The tokenizers hold out {min(sizes):,.0f} to {max(sizes):,.0f} bytes of the text, so they are not scored "
+            f"on quite the same. data.val_path gives them one text."
+        )
+    differences = [difference for difference in map(group.difference, group.settings) if difference]
+    if not all(difference.is_paired for difference in differences):
+        yield (
+            "An unpaired difference is of runs whose examples are cut otherwise, or were not recorded, so its error is "
+            "too large. For runs with the same examples, diffusion-eval run=A against=B pairs them."
+        )
+    if any(not difference.seed_error >= 0 for difference in differences):
+        yield (
+            f"With one seed a setting, the spread of training is unknown, and a difference under {LEAST_WITHOUT_SEEDS} "
+            f"bits is not called clear. Add seed=0,1,2 to measure it."
+        )
+
+
+def remarks(comparison: Comparison) -> list[str]:
+    notes = list(dict.fromkeys(note for group in comparison.groups for note in _of_group(group)))
+    if len(comparison.groups) > 1:
+        notes.append("The groups differ in data, tokenizer, decoder or conditioning, and are not comparable.")
+    return notes + [f"Run {record.name} failed: {record.failure}" for record in comparison.records if record.failure]

@@ -1,0 +1,163 @@
+"""A comparison's table: for the terminal and the page, for a spreadsheet, and for LaTeX."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from diffusion.core.errors import printable
+from diffusion.report.comparison import Comparison, Group
+from diffusion.report.pooling import Setting
+from diffusion.report.text import duration
+from diffusion.support.storage import read_bytes, write_csv, write_text
+
+_TEX_MARK = "% Written by diffusion-report."
+_CSV_MARK = "group,rank,runs,"
+_TEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after the end of a row, these two would be read as its options
+    "*": "{*}",
+    "-": "-{}",  # two in a row would make a dash
+    "…": r"\dots{}",
+}
+
+
+def _rank(group: Group, setting: Setting) -> int | None:
+    return group.settings.index(setting) + 1 if setting.finished and group.reference else None
+
+
+def _fixed(value: float, digits: int = 3) -> str:
+    return f"{value:.{digits}f}" if math.isfinite(value) else ""
+
+
+def header(comparison: Comparison) -> list[str]:
+    units = " or ".join(dict.fromkeys(group.unit for group in comparison.sections))
+    figures = [f"-ELBO ({units})", "seeds' sd", "difference", "verdict", "L_simple", "parameters", "time"]
+    return ["rank", "run", *comparison.keys, *figures, "status"]
+
+
+def cells(comparison: Comparison, group: Group, setting: Setting) -> list[str]:
+    metric, difference = group.metric, group.difference(setting)
+    compared = ["", "reference" if setting is group.reference else ""]
+    return [
+        str(_rank(group, setting) or ""),
+        setting.name,
+        *map(setting.value_of, comparison.keys),
+        f"{setting.mean(metric):.3f} ± {setting.error(metric):.3f}" if setting.shown else "",
+        _fixed(setting.spread(metric)),
+        *([f"{difference.value:+.3f} ± {difference.error:.3f}", difference.verdict] if difference else compared),
+        _fixed(setting.mean("l_simple"), 4),
+        f"{setting.parameters:,}" if setting.parameters else "",
+        duration(setting.seconds),
+        setting.status,
+    ]
+
+
+def as_text(comparison: Comparison) -> str:
+    names = header(comparison)
+    sections = [[cells(comparison, group, setting) for setting in group.settings] for group in comparison.sections]
+    columns = list(zip(*(row for rows in sections for row in rows), strict=True))
+    widths = {place: max(map(len, (names[place], *column))) for place, column in enumerate(columns) if any(column)}
+
+    def line(row: list[str]) -> str:
+        return "  ".join(row[place].ljust(width) for place, width in widths.items()).rstrip()
+
+    lines = ["", line(names)]
+    for group, rows in zip(comparison.sections, sections, strict=True):
+        lines += [f"[{group.title}]", *map(line, rows)]
+    return "\n".join(lines)
+
+
+def _csv_row(comparison: Comparison, number: int, group: Group, setting: Setting) -> dict[str, Any]:
+    figures: dict[str, float] = {}
+    for metric in ("bits_per_dim", "bits_per_byte", "l_simple"):
+        values = setting.mean(metric), setting.error(metric), setting.spread(metric)
+        figures |= dict(zip((metric, f"{metric}_se", f"{metric}_seed_sd"), values, strict=True))
+    difference, failed = group.difference(setting), [record.name for record in setting.records if record.failure]
+    for column, name in {"": "value", "_se": "error", "_se_evaluation": "evaluation_error"}.items():
+        figures[f"difference{column}"] = getattr(difference, name, math.nan)
+    figures["difference_se_seeds"] = difference.seed_error if difference else math.nan
+    return {
+        "group": number if setting.shown else None,
+        "rank": _rank(group, setting),
+        "runs": " ".join(record.name for record in setting.records),
+        **{key: setting.value_of(key) for key in comparison.keys},
+        "seeds": len(setting.finished),
+        **{name: value if setting.finished and math.isfinite(value) else None for name, value in figures.items()},
+        "difference_unit": group.metric if difference else None,
+        "verdict": difference.verdict if difference else "reference" if setting is group.reference else None,
+        "parameters": setting.parameters,
+        "training_seconds": setting.seconds if setting.finished else None,
+        "status": setting.status,
+        "failed": " ".join(failed),
+        "unfinished": " ".join(one.name for one in setting.records if not (one.is_finished or one.failure)),
+    }
+
+
+def in_latex(text: str) -> str:
+    return "".join(_TEX_ESCAPES.get(character, character) for character in " ".join(printable(text).split()))
+
+
+def _latex_row(comparison: Comparison, group: Group, setting: Setting) -> list[str]:
+    metric, difference, keys = group.metric, group.difference(setting), comparison.keys
+    names = [in_latex(text) for text in ([setting.value_of(key) for key in keys] or [setting.name])]
+    if not setting.finished:
+        status = "failed" if all(record.failure for record in setting.records) else "unfinished"
+        return [*names, rf"\multicolumn{{7}}{{l}}{{{status}}}"]
+    seeds = str(len(setting.finished)) if setting.status == "finished" else setting.status
+    marks = rf"^{{{'*' * difference.is_clear}{'u' * (not difference.is_paired)}}}" if difference else ""
+    return [
+        *names,
+        seeds,
+        rf"${setting.mean(metric):.3f} \pm {setting.error(metric):.3f}$",
+        _fixed(setting.spread(metric)),
+        rf"${difference.value:+.3f} \pm {difference.error:.3f}{marks}$" if difference else "",
+        _fixed(setting.mean("l_simple"), 4),
+        f"{setting.parameters:,}" if setting.parameters else "",
+        duration(setting.seconds),
+    ]
+
+
+def as_latex(comparison: Comparison) -> str:
+    names = [in_latex(key) for key in comparison.keys or ["run"]]
+    lines = [
+        f"{_TEX_MARK} It needs no package.",
+        "% The bound is the mean over the seeds, with one standard error of its evaluation. sd is over the seeds.",
+        "% A difference has the error of both. * marks one that is clear at 95%, and u one that is not paired.",
+        rf"\begin{{tabular}}{{{'l' * len(names)}{'r' * 7}}}",
+    ]
+    for group in comparison.sections:
+        figures = [rf"$-$ELBO ({group.unit})", "sd", "difference", r"$L_\mathrm{simple}$", "parameters", "time"]
+        lines.append(r"\hline")
+        if len(comparison.groups) > 1:
+            lines.append(rf"\multicolumn{{{len(names) + 7}}}{{l}}{{{in_latex(group.title)}}} \\")
+        if group.settings[0].shown or not comparison.groups:
+            lines += [" & ".join([*names, "seeds", *figures]) + r" \\", r"\hline"]
+        lines += [" & ".join(_latex_row(comparison, group, setting)) + r" \\" for setting in group.settings]
+    return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
+
+
+def _may_replace(file: Path, mark: str) -> bool:
+    """A paper's folder may have a table of its author's own under the same name."""
+    try:
+        is_ours = not file.exists() or read_bytes(file).startswith(mark.encode())
+    except OSError:
+        is_ours = False
+    if not is_ours:
+        warnings.warn(f"{file} is not from a report, and is left as it is. Choose another out=.", stacklevel=1)
+    return is_ours
+
+
+def write_tables(comparison: Comparison, folder: Path) -> None:
+    if _may_replace(folder / "table.csv", _CSV_MARK):
+        groups = enumerate(comparison.sections, 1)
+        write_csv(
+            folder / "table.csv", [_csv_row(comparison, n, one, row) for n, one in groups for row in one.settings]
+        )
+    if _may_replace(folder / "table.tex", _TEX_MARK):
+        write_text(folder / "table.tex", as_latex(comparison))
