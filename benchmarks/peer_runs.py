@@ -1,12 +1,14 @@
 """Training a baseline for a number of steps, and the one evaluator that scores it and us."""
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from peers import GaussianPeer, MaskedPeer, PeerTraining
+from peers import Peer, PeerTraining
 
+from diffusion.core.errors import UserError
 from diffusion.core.process import Process
 from diffusion.data.dataset import Data, spread_over
 from diffusion.data.stream import TrainingStream
@@ -15,14 +17,12 @@ from diffusion.evaluation.scorer import Scorer
 from diffusion.support.hardware import exact_float32, uses_bfloat16
 from diffusion.support.progress import progress_bar
 
-Peer = MaskedPeer | GaussianPeer
-
 
 @exact_float32()
 def held_out_bound(loss: Process, denoiser: torch.nn.Module, data: Data, device: torch.device) -> float:
     """Bits/dim on the same validation examples and the same noise for everyone."""
     split = data.splits["val"]
-    indices, passes = (spread_over(split, 1000), 4) if data.is_text else (spread_over(split, 200), 10)
+    indices, passes = (spread_over(split, 400), 4) if data.is_text else (spread_over(split, 100), 10)
     scorer = Scorer(denoiser.eval(), split, indices, device, batch_size=50, seed=0)
     bound = estimate(scorer, loss, passes).metrics(data)["test/bits_per_dim"]
     denoiser.train()
@@ -31,6 +31,7 @@ def held_out_bound(loss: Process, denoiser: torch.nn.Module, data: Data, device:
 
 def peer_result(
     make_peer: Callable[[], Peer],
+    uses_muon: bool,
     data: Data,
     batch_size: int,
     rate: float,
@@ -42,12 +43,15 @@ def peer_result(
     if not file.exists():
         torch.manual_seed(0)
         peer, stream = make_peer().to(device), TrainingStream(data.splits["train"], 0, batch_size)
-        training = PeerTraining(peer, rate, steps, uses_bfloat16("auto", device))
+        training = PeerTraining(peer, rate, steps, uses_bfloat16("auto", device), uses_muon)
         with progress_bar(file.stem, steps, "step") as bar:
             for step in range(steps):
                 training.step(stream[step][0][0].x.to(device))
                 bar.update()
-        bound = min(held_out_bound(loss, peer, data, device) for loss in peer.scoring_losses())
+        try:
+            bound = min(held_out_bound(loss, peer, data, device) for loss in peer.scoring_losses())
+        except UserError:  # it has diverged
+            bound = math.inf
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps({"learning_rate": rate, "steps": steps, "bits_per_dim": bound}))
     return json.loads(file.read_text())

@@ -1,4 +1,4 @@
-"""Time to the bound that a baseline reaches in five minutes.
+"""Time to the bound that a baseline reaches in a given time.
 
 Runs are counted in steps, and the two sides' steps are timed in turns. So a busy machine does not tilt a race.
 """
@@ -8,14 +8,15 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from ours import config_of, learner_of, require_same_size
-from peer_runs import Peer, held_out_bound, peer_result
-from peers import PeerTraining
+from ours import config_of, learner_of, parameter_count
+from peer_runs import held_out_bound, peer_result
+from peers import Peer, PeerTraining
 from timing import interleaved
 
 from diffusion.data.cache import digest
@@ -25,7 +26,8 @@ from diffusion.runs.building import build_data
 from diffusion.runs.config import Config
 from diffusion.support.hardware import uses_bfloat16
 
-LEARNING_RATES = {"masked": (0.0003, 0.001, 0.003), "gaussian": (0.001, 0.003, 0.01)}
+Result = dict[str, Any]
+LEARNING_RATES = (0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 _MOST_EPOCHS = 50
 
 
@@ -53,45 +55,77 @@ class OurRun:
 
     def steps_to(self, target: float, most: int) -> int | None:
         marks, low = [mark for mark in self.marks if mark <= most], 0
-        for high in [*range(len(marks) - 1, 0, -10)][::-1][-6:]:
+        for high in [*range(len(marks) - 1, 0, -10)][::-1][-7:]:
             if self.bound_at(marks[high]) <= target:
                 return marks[bisect.bisect_left(marks, True, low, high, key=lambda mark: self.bound_at(mark) <= target)]
             low = high + 1
         return None
 
 
-def race(
-    overrides: list[str], peers: dict[str, Callable[[Data], Peer]], seconds: float, device: torch.device, out: Path
-) -> dict[str, dict[str, Any]]:
-    config = config_of(*overrides)
-    data, batch_size = build_data(config), config["trainer"]["batch_size"]
-    ours, rates, results = OurRun(config, data, device), LEARNING_RATES[config["family"]], {}
-    for name, make_peer in peers.items():
+@dataclass(frozen=True)
+class Rival:
+    sizes: Sequence[Callable[[Data], Peer]]  # the rates are searched on the first, and the best is tried on the others
+    first_rate: float
+    uses_muon: bool = False
+
+
+def search_rates(train: Callable[[float], Result], first: float) -> list[Result]:
+    """The grid grows until its best rate lies inside it."""
+    place = LEARNING_RATES.index(first)
+    tried = {one: train(LEARNING_RATES[one]) for one in (place - 1, place, place + 1)}
+    while (best := min(tried, key=lambda one: tried[one]["bits_per_dim"])) in (min(tried), max(tried)):
+        further = best - 1 if best == min(tried) else best + 1
+        if not 0 <= further < len(LEARNING_RATES):
+            raise SystemExit(f"The best rate, {LEARNING_RATES[best]}, is at the edge of LEARNING_RATES.")
+        tried[further] = train(LEARNING_RATES[further])
+    return [tried[one] for one in sorted(tried)]
+
+
+def _runs_of(name: str, rival: Rival, config: Config, ours: OurRun, seconds: float, out: Path) -> list[Result]:
+    data, device, batch_size, runs = ours.data, ours.device, config["trainer"]["batch_size"], list[Result]()
+    for make_peer in rival.sizes:
         peer, learner, counter = make_peer(data).to(device), learner_of(config, data, device), itertools.count()
-        training = PeerTraining(peer, rates[0], 1000, uses_bfloat16("auto", device))
+        training = PeerTraining(peer, rival.first_rate, 1000, uses_bfloat16("auto", device), rival.uses_muon)
         step_seconds = interleaved(
             {
                 "peer": lambda t=training, c=counter: t.step(ours.stream[next(c)][0][0].x.to(device)),
                 "ours": lambda one=learner, c=counter: one.train_step(0, ours.stream[next(c)]),
             },
-            rounds=40,
+            rounds=25,
         )
-        sizes, steps = require_same_size(learner.module.denoiser, peer), math.ceil(seconds / step_seconds["peer"])
-        train = functools.partial(peer_result, functools.partial(make_peer, data), data, batch_size)
+        sizes = {"peer_parameters": parameter_count(peer), "our_parameters": parameter_count(learner.module)}
         setup = digest([data.fingerprint, sizes["peer_parameters"], batch_size, seconds, device.type])
-        tried = [train(rate, steps, device, out / "peers" / f"{name}-{rate}-{setup}.json") for rate in rates]
-        best = min(tried, key=lambda result: result["bits_per_dim"])
-        if (epochs := best["steps"] * batch_size / len(data.splits["train"])) > _MOST_EPOCHS:
+        make, known = functools.partial(make_peer, data), sizes | {"step_seconds": step_seconds}
+        steps = math.ceil(seconds / step_seconds["peer"])
+
+        def train(
+            rate: float, make: Any = make, steps: int = steps, setup: str = setup, known: Result = known
+        ) -> Result:
+            file = out / "peers" / f"{name}-{rate}-{setup}.json"
+            return peer_result(make, rival.uses_muon, data, batch_size, rate, steps, device, file) | known
+
+        runs += [train(_best(runs)["learning_rate"])] if runs else search_rates(train, rival.first_rate)
+    return runs
+
+
+def _best(runs: list[Result]) -> Result:
+    return min(runs, key=lambda run: run["bits_per_dim"])
+
+
+def race(overrides: list[str], rivals: dict[str, Rival], seconds: float, device: torch.device, out: Path) -> Result:
+    config = config_of(*overrides)
+    ours, results = OurRun(config, build_data(config), device), {}
+    for name, rival in rivals.items():
+        best = _best(runs := _runs_of(name, rival, config, ours, seconds, out))
+        if (epochs := best["steps"] * config["trainer"]["batch_size"] / len(ours.data.splits["train"])) > _MOST_EPOCHS:
             print(f"The {name} baseline saw its data {epochs:.0f} times, and may have overfitted. Give more data.")
-        our_steps = ours.steps_to(best["bits_per_dim"], int(best["steps"]))
-        peer_seconds = best["steps"] * step_seconds["peer"]
-        results[f"{name}_race"] = sizes | {
-            "ratio": peer_seconds / (our_steps * step_seconds["ours"]) if our_steps else 0.0,
-            "peer_runs": tried,
-            "bits_per_dim": best["bits_per_dim"],
-            "peer_seconds": peer_seconds,
+        in_our_steps = best["steps"] * best["step_seconds"]["peer"] / best["step_seconds"]["ours"]
+        our_steps = ours.steps_to(best["bits_per_dim"], int(2 * in_our_steps))
+        results[f"{name}_race"] = {
+            "ratio": in_our_steps / our_steps if our_steps else 0.0,
+            "best": best,
+            "peer_runs": runs,
             "our_steps": our_steps,
-            "step_seconds": step_seconds,
             "our_bounds": dict(sorted(ours.bounds.items())),
         }
     return results

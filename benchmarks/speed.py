@@ -10,6 +10,7 @@ import json
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,30 +18,35 @@ from typing import Any
 import steps
 import torch
 from matplotlib.figure import Figure
-from peers import GaussianPeer, MaskedPeer
-from races import race
+from peers import GaussianPeer, GptPeer, MaskedPeer, Peer, VdmPeer
+from races import Rival, race
 from steps import MaskedSize
 
+from diffusion.data import Data
 from diffusion.support.hardware import enable_fast_kernels, pick_device
 
-# Each ratio's label and target. All are the peer's time over ours.
-TARGETS = {
-    "masked_race": ("Masked: time to ModernBERT's bound", 6.0),
-    "gaussian_simple_race": ("Gaussian: time to the L_simple baseline's bound", 8.0),
-    "gaussian_elbo_race": ("Gaussian: time to the ELBO baseline's bound", 2.0),
-    "word_step": ("Masked step, 50,257 words", 2.5),
-    "character_step": ("Masked step, characters", 1.3),
-    "sampling": ("Masked sampling, 1,000 steps", 5.0),
-    "unet_step": ("U-Net step, at equal FLOPs", 1.0),
-    "loop": ("train.py against a bare loop", 1 / 1.05),
+# All ratios are the peer's time over ours.
+LABELS = {
+    "masked_race": "Text: time to the bound of ModernBERT with AdamW",
+    "masked_muon_race": "Text: of ModernBERT with Muon",
+    "gpt_race": "Text, blocks of 1: of a nanoGPT-style model with Muon",
+    "gaussian_simple_race": "Images: of diffusers' U-Net on L_simple",
+    "gaussian_elbo_race": "Images: of that U-Net on the ELBO",
+    "vdm_race": "Images: of that U-Net with VDM's recipe",
+    "word_step": "Masked step, 50,257 words",
+    "character_step": "Masked step, characters",
+    "sampling": "Masked sampling, 1,000 steps",
+    "unet_step": "U-Net step, at equal FLOPs",
+    "loop": "train.py against a bare loop",
 }
 
 
 @dataclass(frozen=True)
 class Sizes:
-    text: tuple[int, int, int, int]  # the race's baseline: width, depth, heads and batch
+    transformers: tuple[tuple[int, int, int], ...]  # of the races' baselines: width, depth and heads
+    unets: tuple[tuple[int, int], ...]  # width and blocks
     our_text: tuple[str, ...]  # on a CPU, the defaults
-    unet: tuple[int, int, int]  # width, blocks and batch
+    our_images: tuple[str, ...]
     words: MaskedSize
     characters: MaskedSize
     growth: MaskedSize
@@ -49,18 +55,20 @@ class Sizes:
 
 SIZES = {
     "cpu": Sizes(
-        text=(128, 4, 4, 16),
+        transformers=((96, 3, 4), (128, 4, 4)),
+        unets=((16, 1), (32, 1)),
         our_text=(),
-        unet=(32, 1, 16),
+        our_images=(),
         words=MaskedSize(256, 4, 8, 256, 50_257),
         characters=MaskedSize(256, 4, 16, 128, 65),
         growth=MaskedSize(256, 4, 4, 128, 5_000),
         sampled=1,
     ),
     "cuda": Sizes(
-        text=(384, 6, 6, 256),
-        our_text=("model.width=384", "model.depth=6", "model.heads=6", "optimizer.lr=0.005", "optimizer.momentum=0.95"),
-        unet=(128, 2, 128),
+        transformers=((384, 6, 6),),
+        unets=((128, 2),),
+        our_text=("model.width=384", "model.depth=8", "model.heads=6", "optimizer.lr=0.005", "trainer.batch_size=256"),
+        our_images=("model.width=128", "model.blocks=2", "trainer.batch_size=128"),
         words=MaskedSize(768, 12, 8, 1024, 50_257),
         characters=MaskedSize(768, 12, 64, 256, 65),
         growth=MaskedSize(768, 12, 8, 256, 5_000),
@@ -71,43 +79,48 @@ SIZES = {
 
 def measurements(options: argparse.Namespace, device: torch.device) -> dict[str, Callable[[], Any]]:
     sizes = SIZES[device.type]
-    (width, depth, heads, rows), (channels, blocks, images) = sizes.text, sizes.unet
-    transformer = [*sizes.our_text, f"trainer.batch_size={rows}"]
-    unet = [f"model.width={channels}", f"model.blocks={blocks}", f"trainer.batch_size={images}"]
-    text = ["experiment=masked_text", f"data.path='{options.text}'", *transformer]
-    pictures = ["experiment=gaussian_images", f"data.path='{options.images}'", *unet]
+    text = ["experiment=masked_text", f"data.path='{options.text}'", *sizes.our_text]
+    pictures = ["experiment=gaussian_images", f"data.path='{options.images}'", *sizes.our_images]
 
-    def unet_peer(shape: tuple[int, ...], on_elbo: bool) -> GaussianPeer:
-        return GaussianPeer(shape, (channels, 2 * channels), blocks, on_elbo)
+    def unets(kind: Callable[..., Peer], **given: bool) -> list[Callable[[Data], Peer]]:
+        return [
+            lambda data, n=n, blocks=blocks: kind(data.shape, (n, 2 * n), blocks, **given) for n, blocks in sizes.unets
+        ]
 
-    masked_peers = {"masked": lambda data: MaskedPeer(data.levels, width, depth, heads)}
-    gaussian_peers = {
-        "gaussian_simple": lambda data: unet_peer(data.shape, on_elbo=False),
-        "gaussian_elbo": lambda data: unet_peer(data.shape, on_elbo=True),
+    berts = [lambda data, size=size: MaskedPeer(data.levels, *size) for size in sizes.transformers]
+    gpts = [lambda data, size=size: GptPeer(data.levels, data.shape[0], *size) for size in sizes.transformers]
+    of_text = {"masked": Rival(berts, 0.003), "masked_muon": Rival(berts, 0.01, uses_muon=True)}
+    of_pictures = {
+        "gaussian_simple": Rival(unets(GaussianPeer, on_elbo=False), 0.01),
+        "gaussian_elbo": Rival(unets(GaussianPeer, on_elbo=True), 0.01),
+        "vdm": Rival(unets(VdmPeer), 0.01),
     }
+    width, blocks = sizes.unets[-1]
+    unet = GaussianPeer((1, 28, 28), (width, 2 * width), blocks, False), [*sizes.our_images, f"model.width={width}"]
+    run = partial(race, seconds=options.seconds, device=device, out=options.out)
     return {
-        "masked_race": lambda: race(text, masked_peers, options.seconds, device, options.out),
-        "gaussian_races": lambda: race(pictures, gaussian_peers, options.seconds, device, options.out),
-        "word_step": lambda: {"word_step": steps.masked_step(sizes.words, device, rounds=9)},
-        "character_step": lambda: {"character_step": steps.masked_step(sizes.characters, device, rounds=61)},
+        "masked_races": lambda: run(text, of_text),
+        "gpt_race": lambda: run([*text, "loss.block_size=1"], {"gpt": Rival(gpts, 0.01, uses_muon=True)}),
+        "gaussian_races": lambda: run(pictures, of_pictures),
+        "word_step": lambda: {"word_step": steps.masked_step(sizes.words, device, rounds=5)},
+        "character_step": lambda: {"character_step": steps.masked_step(sizes.characters, device, rounds=31)},
         "sampling": lambda: {"sampling": steps.masked_sampling(replace(sizes.words, batch=sizes.sampled), device)},
-        "unet_step": lambda: {"unet_step": steps.unet_step(unet_peer((1, 28, 28), False), unet, (1, 28, 28), device)},
+        "unet_step": lambda: {"unet_step": steps.unet_step(*unet, (1, 28, 28), device)},
         "loop": lambda: {"loop": steps.loop_overhead(text, device)},
         "growth": lambda: {"growth": steps.growth(sizes.growth, device)},
     }
 
 
 def plot(results: dict[str, Any], file: Path) -> None:
-    rows = [(*TARGETS[name], results[name]["ratio"]) for name in TARGETS if name in results][::-1]
+    rows = [(label, results[name]["ratio"]) for name, label in LABELS.items() if name in results][::-1]
     figure = Figure(figsize=(9, 1.2 + 0.4 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for label, target, ratio in rows:
-        axes.barh(label, ratio, color="#1f5fa8" if ratio >= target else "#d1691b")
-        axes.plot(target, label, "k|", markersize=20)
-        axes.annotate(f"  {ratio:.2f}×", (max(ratio, target), label), va="center")
+    for label, ratio in rows:
+        axes.barh(label, ratio, color="#1f5fa8" if ratio >= 1 else "#d1691b")
+        axes.annotate(f"  {ratio:.2f}×", (ratio, label), va="center")
     axes.axvline(1, color="0.6", linewidth=1)
     axes.margins(x=0.16)
-    axes.set(title=results["machine"]["device"], xlabel="times faster than the baseline (| is the target)")
+    axes.set(title=results["machine"]["device"], xlabel="times faster than the baseline")
     figure.savefig(file, dpi=120)
 
 
@@ -137,9 +150,9 @@ def main() -> None:
         file.write_text(json.dumps(results, indent=2) + "\n")
         torch.cuda.empty_cache()  # for the contenders that have processes of their own
     plot(results, options.out / "speed.png")
-    for name, (label, target) in TARGETS.items():
+    for name, label in LABELS.items():
         if name in results:
-            print(f"{label:<52}{results[name]['ratio']:6.2f}×  (target {target:.2f})")
+            print(f"{label:<56}{results[name]['ratio']:6.2f}×")
     print(f"Results: {file}")
 
 

@@ -40,6 +40,7 @@ class MaskedSize:
 
     def learner(self, device: torch.device, optimizer: str) -> Learner:
         model = f"model.width={self.width}", f"model.depth={self.depth}", f"model.heads={self.width // 64}"
+        model += "model.convolutions=[]", "model.expansion=4"  # the peer's shape
         others = f"optimizer={optimizer}", f"trainer.batch_size={self.batch}", f"schedule.steps={self.steps}"
         form = Data({}, (self.length,), self.vocab_size, "", is_text=True)
         return learner_of(config_of("experiment=masked_text", *model, *others), form, device)
@@ -51,12 +52,12 @@ class MaskedSize:
         return torch.randint(self.vocab_size, (self.batch, self.length))
 
 
-def _our_step(learner: Learner, x: torch.Tensor) -> Step:
+def our_step(learner: Learner, x: torch.Tensor) -> Step:
     counter = itertools.count()
     return lambda: learner.train_step(step := next(counter), [(Batch(x), Draws.for_step(0, step, len(x)))])
 
 
-def _peer_step(peer: MaskedPeer | GaussianPeer, x: torch.Tensor, device: torch.device) -> Step:
+def peer_step(peer: MaskedPeer | GaussianPeer, x: torch.Tensor, device: torch.device) -> Step:
     training = PeerTraining(peer.to(device), 1e-3, 1000, uses_bfloat16("auto", device))
     return lambda: training.step(x.to(device))
 
@@ -65,8 +66,8 @@ def masked_contender(name: str, size: MaskedSize, device: torch.device) -> Step:
     """`name` is peer, or the optimizer of our side."""
     enable_fast_kernels(device.type)
     if name == "peer":
-        return _peer_step(size.peer(), size.tokens(), device)
-    return _our_step(size.learner(device, name), size.tokens())
+        return peer_step(size.peer(), size.tokens(), device)
+    return our_step(size.learner(device, name), size.tokens())
 
 
 def _compared(steps: Mapping[str, Step], rounds: int, device: torch.device) -> Result:
@@ -108,10 +109,10 @@ def masked_step(size: MaskedSize, device: torch.device, rounds: int) -> Result:
 
 def unet_step(peer: GaussianPeer, overrides: list[str], shape: tuple[int, ...], device: torch.device) -> Result:
     """The ratio is of FLOPs a second."""
-    config = config_of("experiment=gaussian_images", "optimizer=adamw", *overrides)
+    config = config_of("experiment=gaussian_images", "optimizer=adamw", "model.bayes_head=false", *overrides)
     x = torch.randint(256, (config["trainer"]["batch_size"], *shape), dtype=torch.uint8)
-    ours = _our_step(learner_of(config, Data({}, shape, 256, ""), device), x)
-    result = _compared({"peer": _peer_step(peer, x, device), "adamw": ours}, 61, device)
+    ours = our_step(learner_of(config, Data({}, shape, 256, ""), device), x)
+    result = _compared({"peer": peer_step(peer, x, device), "adamw": ours}, 61, device)
     return result | {"ratio": result["share_of_peak"]["adamw"] / result["share_of_peak"]["peer"]}
 
 

@@ -14,6 +14,7 @@ _PAIRS = ["data.path={root}/pairs.jsonl", "data.prompt_field=question", "data.fi
 RECIPES = {
     "masked": ["experiment=masked_digits", "model.depth=1"],
     "gaussian": _GAUSSIAN,
+    "continuous": [*_GAUSSIAN, "schedule.steps=null"],
     "learned": [*_GAUSSIAN, "loss=hybrid", "loss.prediction=x0"],
     "masked_classes": ["experiment=masked_digits", "model.depth=1", "conditional=true"],
     "gaussian_classes": [*_GAUSSIAN, "conditional=true"],

@@ -16,11 +16,13 @@ from tests.hub_models import word_tokenizer
 PRESETS = {
     "ddpm_cifar10": ((3, 32, 32), 256, 35.7),
     "improved_ddpm_cifar10": ((3, 32, 32), 256, 52.5),
+    "vdm_cifar10": ((3, 32, 32), 256, 30.0),
     "md4_text8": ((256,), 27, 85.1),
     "mdlm_lm1b": ((128,), 30_522, 85.1 + 2 * 0.768 * 30.522),
     "mdlm_openwebtext": ((1024,), 50_257, 85.1 + 2 * 0.768 * 50.257),
 }
 PRESETS |= {f"block_{name}": PRESETS[f"mdlm_{name}"] for name in ("lm1b", "openwebtext")}
+PRESETS["mdlm_lm1b_packed"] = PRESETS["mdlm_lm1b"]
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -39,12 +41,12 @@ def test_a_preset_has_its_size(name):
 def test_a_shrunken_preset_trains(tmp_path, name):
     if "cifar10" in name:
         np.save(tmp_path / "x.npy", np.random.default_rng(0).integers(0, 256, (20, 8, 8, 3), dtype=np.uint8))
-        own = [f"data.path={tmp_path / 'x.npy'}", "model.width=8"]
+        own = [f"data.path={tmp_path / 'x.npy'}", "model.width=8", "model.blocks=1"]
     else:
         (tmp_path / "x.txt").write_text("".join(f"the {'cat ' * (n % 7)}sat {'on ' * (n // 7)}\n" for n in range(50)))
         word_tokenizer().save_pretrained(tmp_path)
         own = [f"data.path={tmp_path / 'x.txt'}", "data.length=16", "model.width=24", "model.depth=1"]
         own += [f"data.tokenizer={tmp_path}"] * name.startswith(("mdlm", "block"))
     small = ["trainer.max_steps=2", "trainer.batch_size=8", "trainer.samples=1", "trainer.sample_steps=2", "logger=csv"]
-    train(f"experiment={name}", "data.hub=null", *own, *small, f"run_dir={tmp_path / 'run'}")
+    train(f"experiment={name}", "data.hub=null", *own, *small, "trainer.compile=false", f"run_dir={tmp_path / 'run'}")
     assert summary(tmp_path / "run")["step"] == 2 and math.isfinite(summary(tmp_path / "run")["val/nelbo"])

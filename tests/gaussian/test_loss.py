@@ -5,7 +5,7 @@ import pytest
 import torch
 from diffusion.models.gaussian import UNet
 
-from diffusion import UserError
+from diffusion import Draws, UserError
 from diffusion.gaussian import GaussianLoss, GaussianSchedule, cosine_schedule, linear_schedule, log_snr_schedule
 from diffusion.masked import linear_schedule as masked_schedule
 from tests.support import generator, randomised
@@ -98,3 +98,13 @@ def test_arithmetic_is_float32_under_autocast_and_tables_survive_a_cast():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(UserError, match=message):
         mistake()
+
+
+def test_clipping_can_be_left_out_of_training():
+    def risk(draws, **options):
+        return GaussianLoss(linear_schedule(), **options)(lambda z, t: -3 * z, torch.zeros(4, 9), draws=draws).risk
+
+    in_training, (held_out,) = Draws.for_step(0, 0, 4), Draws.for_examples(0, range(4), 1)
+    assert risk(in_training, clip=True, clip_in_training=False).equal(risk(in_training))
+    assert risk(held_out, clip=True, clip_in_training=False).equal(risk(held_out, clip=True))
+    assert risk(held_out, clip=True).sum() < risk(held_out).sum()

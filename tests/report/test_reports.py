@@ -46,7 +46,12 @@ def edited(source, target, config=None, last_row=None):
 def test_a_run_writes_its_report_and_logs_its_samples(tmp_path):
     train("experiment=gaussian_digits", *TINY, "conditional=true", "logger=wandb", f"run_dir={tmp_path}", report=True)
     page = Page(tmp_path / "report.html")
-    assert len(page.pictures) == 4 and not page.links and not page.tags & {"script", "link"}
+    assert (
+        len(page.pictures) == 4 + 16
+        and "The bound of each class" in page.text
+        and not page.links
+        and not page.tags & {"script", "link"}
+    )
     assert (
         f"{summary(tmp_path)['val/bits_per_dim']:.4f}" in page.text
         and "conditional on each example's class" in page.text
@@ -84,7 +89,7 @@ def test_only_like_is_ranked_with_like_and_l_simple_only_within_a_schedule(runs,
     def figures(bound, simple):
         return {"val/bits_per_dim": bound, "val/l_simple": simple, "val/bits_per_dim_se": 0.01}
 
-    edited(runs["gaussian"], tmp_path / "a", {"seed": HOSTILE}, figures(2.0, 0.3))
+    edited(runs["gaussian"], tmp_path / "a", {"init": HOSTILE}, figures(2.0, 0.3))
     edited(runs["gaussian"], tmp_path / "b", None, figures(2.5, 0.2))
     edited(runs["masked"], tmp_path / "c", None, figures(2.2, 0.1))
     edited(runs["text"], tmp_path / "d", None, figures(1.0, 0.9))
@@ -97,7 +102,7 @@ def test_only_like_is_ranked_with_like_and_l_simple_only_within_a_schedule(runs,
     (disagreement,) = (line for line in lines if line.startswith("L_simple"))
     assert "prefers run b to run a" in disagreement and "0.500 bits/dim" in disagreement
     page = Page(tmp_path / "all.html")
-    assert len(page.pictures) == 3 and HOSTILE in page.text and "script" not in page.tags
+    assert len(page.pictures) == 4 + 4 and HOSTILE in page.text and "script" not in page.tags
     assert "not comparable" in page.text
 
 

@@ -7,6 +7,7 @@ import socket
 import pytest
 import yaml
 
+from diffusion import UserError
 from diffusion.training.launchers import Place, place_from_launcher
 from tests.commands import (
     TINY,
@@ -19,7 +20,9 @@ from tests.commands import (
     summary,
     train,
     wait_until,
+    without_repeats,
 )
+from tests.forking import ForkedCommand
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -34,6 +37,12 @@ def padded_lines(tmp_path):
     return ["experiment=masked_text", *TINY, *paths, "data.layout=lines", "model.depth=1", "optimizer.eps=1e-4"]
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def assert_same_to_rounding(run, other):
     assert_same_weights(run, other, atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(rows(run), rows(other), strict=True):
@@ -43,7 +52,7 @@ def assert_same_to_rounding(run, other):
 def test_a_two_rank_sweep_equals_one_rank_and_moves_back_to_it(tmp_path, padded_lines):
     command = [*padded_lines, "trainer.batch_size=15"]
     train("-m", *command, "seed=0,1", "trainer.devices=2", "trainer.accumulation=2", f"run_dir={tmp_path / 'sweep'}")
-    assert sorted(path.name for path in (tmp_path / "sweep").iterdir()) == ["0", "1", "multirun.yaml", "report.html"]
+    assert sorted(path.name for path in (tmp_path / "sweep").glob("*/")) == ["0", "1"]
     two, one = tmp_path / "sweep" / "1", tmp_path / "one"
     train(*command, "seed=1", f"run_dir={one}")
     assert summary(two)["val/examples"] == 31
@@ -85,9 +94,7 @@ def test_ctrl_c_saves_a_two_rank_run(tmp_path, vectors):
 
 
 def test_two_nodes_under_torchrun_share_one_folder(tmp_path, padded_lines):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     # Each node names another folder, as it does when the name holds the time.
     nodes = [
@@ -101,14 +108,46 @@ def test_two_nodes_under_torchrun_share_one_folder(tmp_path, padded_lines):
 
 
 def test_slurm_tasks_are_ranks_only_under_srun(monkeypatch):
-    job = {"SLURM_NTASKS": "8", "SLURM_NTASKS_PER_NODE": "4", "SLURM_NODELIST": "gpu[07-08]", "SLURM_JOB_ID": "1234"}
-    for name, value in job.items():
+    for name, value in {"SLURM_NTASKS": "8", "SLURM_NODELIST": "gpu[07-08]", "SLURM_JOB_ID": "1234"}.items():
         monkeypatch.setenv(name, value)
     assert place_from_launcher() is None
     step = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
     for name, value in step.items():
         monkeypatch.setenv(name, value)
     assert place_from_launcher() == Place(5, 8, 1, 4, "gpu07", 16234)
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "5,3")
+    with pytest.raises(UserError, match="unevenly"):
+        place_from_launcher()
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_srun_without_tasks_per_node_equals_one_process(tmp_path, monkeypatch, padded_lines, nodes):
+    train(*padded_lines, f"run_dir={tmp_path / 'one'}")
+    spread, tasks = "2" if nodes == 1 else "1(x2)", []
+    job = {"JOB_ID": 77, "JOB_NAME": "train", "NTASKS": 2, "NNODES": nodes, "NODELIST": "127.0.0.1"}
+    step = {"ID": 0, "NUM_TASKS": 2, "NUM_NODES": nodes, "NODELIST": "127.0.0.1", "TASKS_PER_NODE": spread}
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    for rank in (0, 1):
+        task = {"PROCID": rank, "LOCALID": rank // nodes, "NODEID": rank % nodes, "TASKS_PER_NODE": spread}
+        for name, value in (job | task | {f"STEP_{name}": value for name, value in step.items()}).items():
+            monkeypatch.setenv(f"SLURM_{name}", str(value))
+        tasks.append(ForkedCommand(without_repeats([*padded_lines, f"run_dir={tmp_path / 'run'}"])))
+    assert "2 × cpu" in finish(tasks[0]) and "Run folder" not in finish(tasks[1])
+    assert_same_to_rounding(tmp_path / "run", tmp_path / "one")
+
+
+@pytest.mark.parametrize("model", ["text", "images"])
+def test_sharded_training_equals_one_process_and_resumes_on_another_number(tmp_path, capsys, padded_lines, model):
+    images = ["experiment=gaussian_digits", *TINY, "model.dropout=0", "loss.learn_ends=true", "optimizer=adamw"]
+    command = [*padded_lines, "model.depth=2", "model.width=16"] if model == "text" else [*images, "optimizer.eps=1e-4"]
+    command += ["model.activation_checkpointing=true", "trainer.shard=true", "trainer.device_batch_size=4"]
+    train(*command, "trainer.max_steps=12", f"run_dir={tmp_path / 'one'}")
+    for steps, devices in ((4, 2), (8, 1), (12, 2)):
+        several = [f"trainer.devices={devices}", "trainer.accelerator=auto"]
+        train(*command, f"trainer.max_steps={steps}", *several, f"run_dir={tmp_path / 'run'}")
+    assert_same_weights(tmp_path / "run", tmp_path / "one", atol=1e-4, rtol=1e-3)
+    assert summary(tmp_path / "run") == pytest.approx(summary(tmp_path / "one"), rel=1e-4, abs=1e-6)
+    assert "finds no CUDA device, so trainer.devices=2 starts 2 processes" in capsys.readouterr().err
 
 
 def test_submitit_saves_before_it_requeues(tmp_path, monkeypatch, vectors):
@@ -122,9 +161,11 @@ def test_submitit_saves_before_it_requeues(tmp_path, monkeypatch, vectors):
 
 def test_optuna_minimises_the_validation_bound(tmp_path, vectors):
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.sampler.seed=0"]
+    search.append(f"hydra.sweeper.storage=sqlite:///{tmp_path / 'study.db'}")
     train("-m", *vectors, *search, "optimizer.lr=tag(log,interval(0.0001,0.1))", f"run_dir={tmp_path / 'sweep'}")
     result = yaml.safe_load((tmp_path / "sweep" / "optimization_results.yaml").read_text())
     assert result["best_value"] == min(summary(tmp_path / "sweep" / f"{job}")["val/bits_per_dim"] for job in range(3))
+    assert (tmp_path / "study.db").stat().st_size
 
 
 @pytest.mark.gpu

@@ -26,13 +26,15 @@ SETTINGS = TrainerSettings(**yaml.safe_load((ROOT / "configs" / "trainer" / "def
 DIGITS = unconditional(digits()).splits["train"]
 
 
-def learner_of(family, accelerator="cpu"):
+def learner_of(family, accelerator="cpu", **settings):
+    torch.manual_seed(0)
     if family == "masked":
         model, loss = masked.Transformer((64,), 17, width=16), MaskedLoss(linear_schedule(), 17)
     else:
-        model, loss = gaussian.UNet((1, 8, 8), 17, width=16), GaussianLoss(log_snr_schedule(levels=17), levels=17)
+        loss = GaussianLoss(log_snr_schedule(None, 17), levels=17, prediction="v", follow_risk=True, learn_ends=True)
+        model = gaussian.UNet((1, 8, 8), 17, **loss.denoiser_arguments(), width=16, bayes_head=True)
     module = DiffusionModule(model, loss, partial(muon, lr=0.01))
-    return Learner(module, World(Place(), accelerator).fabric, SETTINGS, seed=0)
+    return Learner(module, World(Place(), accelerator).fabric, replace(SETTINGS, **settings), seed=0)
 
 
 class ReadsOfResults(TorchDispatchMode):
@@ -106,3 +108,21 @@ def test_gradients_are_clipped_by_their_joint_norm():
     norm, finite = update_if_finite(torch.optim.SGD(weights, lr=1), clip_norm=1.0)
     assert (norm.item(), finite.item()) == (5, True)
     assert [weight.item() for weight in weights] == pytest.approx([-0.6, -0.8])
+
+
+@pytest.mark.parametrize(("devices", "fits", "expected"), [(1, 64, 8), (8, 64, 1), (3, 64, 3), (8, None, 1)])
+def test_the_accumulation_follows_from_what_fits_on_a_device(devices, fits, expected):
+    assert replace(SETTINGS, batch_size=512, device_batch_size=fits).micro_batches(devices) == expected
+
+
+@pytest.mark.parametrize("family", ["masked", "gaussian"])
+def test_float16_scales_the_loss_and_backs_off_after_an_overflow(family):
+    records = {}
+    for precision in ("32-true", "16-mixed"):
+        learner = learner_of(family, precision=precision)
+        records[precision] = learner.train_step(0, TrainingStream(DIGITS, 0, 4)[0])
+    torch.testing.assert_close(*records.values(), rtol=0.02, atol=0.01)  # the gradient's norm too
+    learner.scaler.update(2.0**40)
+    before = [parameter.clone() for parameter in learner.module.parameters()]
+    assert learner.train_step(1, TrainingStream(DIGITS, 0, 4)[1])[-1] == 0 and learner.scaler.get_scale() == 2.0**39
+    torch.testing.assert_close(list(learner.module.parameters()), before, rtol=0, atol=0)

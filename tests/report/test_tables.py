@@ -1,0 +1,129 @@
+"""Pooled seeds, paired differences and their verdicts, on runs whose examples are written here."""
+
+import csv
+import math
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+from scipy import stats
+
+import diffusion
+from diffusion.report.differences import student_quantile
+from diffusion.support.storage import write_csv, write_json
+from tests.commands import TINY, refusal, report, summary, train
+
+EXAMPLES = np.random.default_rng(0).normal(3, 2, 50)  # they differ far more than any two runs do
+
+
+def made_up(source, run, bits, simple=0.5, seed=0, **model):
+    run.mkdir(parents=True)
+    shutil.copy(source / "facts.json", run)
+    config = yaml.safe_load((source / "config.yaml").read_text())
+    (run / "config.yaml").write_text(yaml.safe_dump(config | {"seed": seed, "model": config["model"] | model}))
+    last = {"step": 12, "val/bits_per_dim": bits.mean(), "val/bits_per_dim_se": stats.sem(bits), "val/l_simple": simple}
+    write_csv(run / "metrics.csv", [last])
+    write_json(run / "summary.json", last)
+    rows = [
+        {"hash": f"x{n}", "dims": 4, "nelbo": 4 * math.log(2) * one, "l_simple": simple} for n, one in enumerate(bits)
+    ]
+    write_csv(run / "val_examples.csv", rows[::-1] if seed else rows)
+
+
+def table(folder):
+    with (folder / "table.csv").open() as file:
+        return {row["runs"]: row for row in csv.DictReader(file)}
+
+
+@pytest.fixture(autouse=True)
+def without_pages(request, monkeypatch):
+    if "pages" not in request.node.name:
+        monkeypatch.setattr("diffusion.report.pages.write_run_report", lambda *_: None)
+        monkeypatch.setattr("diffusion.report.pages.write_comparison_report", lambda _, file, plots: file)
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3.7, 30, 1000])
+def test_the_quantile_is_students(freedom):
+    assert student_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-3)
+
+
+def test_a_verdict_goes_by_the_paired_difference(runs, tmp_path, capsys):
+    gaps = np.random.default_rng(1).normal(0.4, 0.2, 50)
+    made_up(runs["masked"], tmp_path / "a", EXAMPLES, 0.6, width=1)
+    made_up(runs["masked"], tmp_path / "b", EXAMPLES + gaps, 0.5, width=2)
+    made_up(runs["masked"], tmp_path / "c", EXAMPLES + 0.003, 0.55, width=3)
+    report(tmp_path)
+    rows, printed = table(tmp_path), capsys.readouterr().out
+    assert [row["verdict"] for row in rows.values()] == ["reference", "no clear difference", "worse"]
+    assert (float(rows["b"]["difference"]), float(rows["b"]["difference_se"])) == pytest.approx(
+        (gaps.mean(), stats.sem(gaps))
+    )
+    assert "prefers run b to run a" in printed and "prefers run c" not in printed
+    report(tmp_path, "against=b")
+    assert table(tmp_path)["a"]["verdict"] == "better"
+    assert "not one of the finished runs: a, b, c" in refusal(tmp_path, "against=d", command=report)
+
+
+@pytest.mark.parametrize("shift", [0.1, 0.17, 0.2, 0.5])
+def test_seeds_are_pooled_and_judged_as_by_welchs_test(runs, tmp_path, shift):
+    offsets = np.array([[0.0, 0.05, -0.08], [shift + 0.1, shift - 0.02, shift - 0.06]])
+    for (width, seed), offset in np.ndenumerate(offsets):
+        made_up(runs["masked"], tmp_path / f"{3 * width + seed}", EXAMPLES + offset, seed=seed, width=width)
+    report(tmp_path)
+    row, test = table(tmp_path)["3 4 5"], stats.ttest_ind(offsets[1], offsets[0], equal_var=False)
+    assert float(row["bits_per_dim"]) == pytest.approx(EXAMPLES.mean() + offsets[1].mean()) and row["seeds"] == "3"
+    assert float(row["bits_per_dim_seed_sd"]) == pytest.approx(offsets[1].std(ddof=1))
+    assert float(row["bits_per_dim_se"]) == pytest.approx(stats.sem(EXAMPLES))
+    assert float(row["difference"]) / float(row["difference_se"]) == pytest.approx(test.statistic)
+    assert (row["verdict"] == "worse") == (test.pvalue < 0.05)
+
+
+def test_failed_unfinished_and_copied_runs_are_listed_and_not_pooled(runs, tmp_path):
+    for name, seed, offset in (("a", 0, 0), ("b", 1, 1), ("c", 2, 2), ("copy", 0, 0)):
+        made_up(runs["masked"], tmp_path / name, EXAMPLES + offset, seed=seed)
+    (tmp_path / "b" / "summary.json").unlink()
+    write_json(tmp_path / "c" / "failure.json", {"message": "It diverged."})
+    report(tmp_path)
+    row = table(tmp_path)["a b c"]
+    assert (row["seeds"], row["unfinished"], row["failed"]) == ("1", "b", "c") and "copy" in table(tmp_path)
+    assert float(row["bits_per_dim"]) == pytest.approx(EXAMPLES.mean())
+    assert "1 finished, 1 unfinished, 1 failed" in (tmp_path / "table.tex").read_text()
+
+
+def test_users_text_stays_text_and_their_own_table_stays_too(runs, tmp_path, capsys):
+    made_up(runs["masked"], tmp_path / "a", EXAMPLES, note=r"\input{x} 5% & $_")
+    made_up(runs["masked"], tmp_path / "b", EXAMPLES + 1, note="=SUM(A1)")
+    report(tmp_path)
+    assert table(tmp_path)["b"]["model.note"] == "'=SUM(A1)"
+    assert r"\textbackslash{}input\{x\} 5\% \& \$\_ & 1 &" in (tmp_path / "table.tex").read_text()
+    (tmp_path / "table.tex").write_text("Mine")
+    report(tmp_path)
+    assert (tmp_path / "table.tex").read_text() == "Mine" and "is left as it is" in capsys.readouterr().err
+
+
+def test_tokenizers_are_compared_in_bits_per_byte(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"año {n} é{'ü' * (n % 3)}\n" for n in range(90)), encoding="utf-8")
+    command = ["-m", "experiment=masked_text", *TINY, f"data.path={tmp_path / 'a.txt'}", "data.layout=lines"]
+    train(*command, "model.depth=1", "data.tokenizer=bytes,chars", f"run_dir={tmp_path / 'sweep'}")
+    of_bytes, of_characters = (summary(tmp_path / "sweep" / job)["val/bits_per_byte"] for job in "01")
+    row = table(tmp_path / "sweep")["0"]
+    assert float(row["difference"]) == pytest.approx(of_bytes - of_characters) and row["verdict"] == "worse"
+
+
+def test_a_sweeps_pages_tables_and_plots_agree_with_a_paired_evaluation(tmp_path, capsys):
+    train(
+        "-m", "experiment=gaussian_digits", *TINY, "loss=elbo,simple", "schedule=log_snr,cosine", f"run_dir={tmp_path}"
+    )
+    printed = capsys.readouterr().out
+    assert "weigh the steps alike" in printed and "Do not compare L_simple across schedules" in printed
+    report(tmp_path, "against=0", "plots=pdf")
+    first, second = (diffusion.load(tmp_path / job).score(passes=2) for job in "01")
+    expected, row = second.difference(first), table(tmp_path)["1"]
+    assert float(row["difference_se"]) == pytest.approx(expected["test/difference_bits_per_dim_se"], rel=0.5)
+    assert (tmp_path / "plots" / "group-1-curves.pdf").read_bytes().startswith(b"%PDF")
+    with (tmp_path / "plots" / "group-1-curves.csv").open() as file:
+        points = [
+            float(row["y"]) for row in csv.DictReader(file) if row["series"] == "run 1" and "ELBO" in row["panel"]
+        ]
+    assert points[-1] == summary(tmp_path / "1")["val/bits_per_dim"]
