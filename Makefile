@@ -2,6 +2,8 @@ PYTHON ?= python3
 # Set it to choose a build of PyTorch, such as TORCH="torch --index-url https://download.pytorch.org/whl/cpu".
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# pip would spend minutes compiling modules that are never imported. Python compiles the others once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
@@ -20,13 +22,13 @@ lint: .venv/.dev
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install $(TORCH)
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --no-compile $(TORCH)
 	touch $@
 
 .venv/.base: .venv/.torch pyproject.toml
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --no-compile --editable .
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --no-compile --editable ".[dev]"
 	touch $@

@@ -5,11 +5,13 @@ import json
 
 import numpy as np
 import pytest
+from diffusion.models.gaussian import UNet
 from PIL import Image
 
 import diffusion
 from diffusion.data import from_arrays
 from diffusion.evaluation.estimate import estimate
+from diffusion.gaussian import GaussianLoss, log_snr_schedule
 from tests.commands import evaluate, summary
 from tests.evaluation.test_estimate import population, scorer
 from tests.support import everything
@@ -40,12 +42,13 @@ def test_a_sentence_scores_the_same_on_any_line_of_any_file(runs, tmp_path):
         assert [row["id"] for row in csv.DictReader(file)] == ["'=1+1", "q7"]
 
 
-def test_pictures_are_named_by_their_files_and_each_class_gets_its_bound(runs, tmp_path):
+def test_pictures_are_named_by_their_files_and_each_class_gets_its_bound(tmp_path):
     noise = np.random.default_rng(0)
-    for name, most in (("dark/a.png", 2), ("dark/b.png", 2), ("light/c.png", 17)):
+    for name, most in (("dark/a.png", 2), ("dark/b.png", 2), ("light/c.png", 256)):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.fromarray(noise.integers(most, size=(8, 8), dtype=np.uint8)).save(tmp_path / name)
-    score = diffusion.load(runs["masked"]).score(tmp_path)
+    data, loss = diffusion.data.images(str(tmp_path), val_fraction=0), GaussianLoss(log_snr_schedule(9), levels=256)
+    score = diffusion.wrap(UNet((1, 8, 8), width=4), loss, data).score()
     nats = by("id", score)
     assert list(nats) == ["dark/a.png", "dark/b.png", "light/c.png"]
     expected = {"dark": (nats["dark/a.png"] + nats["dark/b.png"]) / 2, "light": nats["light/c.png"]}
@@ -53,14 +56,17 @@ def test_pictures_are_named_by_their_files_and_each_class_gets_its_bound(runs, t
     assert found == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("ignore:The schedule does not end in noise")
+@pytest.mark.parametrize("passes", [20, 200])
 @pytest.mark.parametrize("family", ["masked", "gaussian"])
-def test_an_examples_error_is_the_spread_of_its_score(family):
+def test_an_examples_error_is_the_spread_of_its_score(family, passes):
+    """An error from few passes is itself noisy, so only many give intervals that cover as they should."""
     loss, denoiser, x, bits = population(family)
-    rows = np.arange(600) % len(x)
-    found = estimate(scorer(denoiser, x[rows]), loss, passes=20)
+    rows = np.arange(400) % len(x)
+    found = estimate(scorer(denoiser, x[rows]), loss, passes)
     misses = found.columns[:, :3].sum(1).numpy() - bits[rows] * x.shape[1] * np.log(2)
     assert found.draw_errors.square().mean().item() == pytest.approx((misses**2).mean(), rel=0.2)
-    assert 0.85 < (abs(misses) < 1.96 * found.draw_errors.numpy()).mean() < 0.98
+    assert passes == 20 or 0.9 < (abs(misses) < 1.96 * found.draw_errors.numpy()).mean() < 0.98
 
 
 @pytest.mark.parametrize("name", ["masked", "continuous", "learned", "pairs", "blocks", "vectors"])

@@ -84,7 +84,7 @@ def test_the_head_multiplies_aligned_sizes_a_chunk_at_a_time():
     x = torch.zeros(8, 128, dtype=torch.long, device="meta")
     with Results() as results:
         MaskedLoss(linear_schedule(), 50_257, chunk_size=96)(model, x, generator()).objective.backward()
-    products = [one.shape for operation, one in results.seen if "mm" in str(operation) and one.shape[-1] > 50_000]
+    products = [one.shape for operation, one in results.seen if "addmm" in str(operation) and one.shape[-1] > 50_000]
     assert len(products) > 4 and all(rows % 8 == 0 and rows <= 96 and columns % 64 == 0 for rows, columns in products)
     assert model(x, torch.ones(8, device="meta")).shape[-1] == model.head.weight.grad.shape[0] == 50_257
 

@@ -100,7 +100,7 @@ def test_only_like_is_ranked_with_like_and_l_simple_only_within_a_schedule(runs,
     ranks = [line.split()[:2] for line in lines if line.endswith("finished")]
     assert ranks[:3] == [["1", "a"], ["2", "c"], ["3", "b"]] and [rank[0] for rank in ranks[3:]] == ["d", "e"]
     (disagreement,) = (line for line in lines if line.startswith("L_simple"))
-    assert "prefers run b to run a" in disagreement and "0.500 bits/dim" in disagreement
+    assert "prefers run b to run a" in disagreement and "worse by 0.500 ±" in disagreement
     page = Page(tmp_path / "all.html")
     assert len(page.pictures) == 4 + 4 and HOSTILE in page.text and "script" not in page.tags
     assert "not comparable" in page.text

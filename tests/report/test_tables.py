@@ -9,7 +9,6 @@ import pytest
 import yaml
 from scipy import stats
 
-import diffusion
 from diffusion.report.differences import student_quantile
 from diffusion.support.storage import write_csv, write_json
 from tests.commands import TINY, refusal, report, summary, train
@@ -38,8 +37,8 @@ def table(folder):
 
 @pytest.fixture(autouse=True)
 def without_pages(request, monkeypatch):
-    if "pages" not in request.node.name:
-        monkeypatch.setattr("diffusion.report.pages.write_run_report", lambda *_: None)
+    monkeypatch.setattr("diffusion.report.pages.write_run_report", lambda *_: None)
+    if "plots" not in request.node.name:
         monkeypatch.setattr("diffusion.report.pages.write_comparison_report", lambda _, file, plots: file)
 
 
@@ -105,22 +104,31 @@ def test_users_text_stays_text_and_their_own_table_stays_too(runs, tmp_path, cap
 def test_tokenizers_are_compared_in_bits_per_byte(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"año {n} é{'ü' * (n % 3)}\n" for n in range(90)), encoding="utf-8")
     command = ["-m", "experiment=masked_text", *TINY, f"data.path={tmp_path / 'a.txt'}", "data.layout=lines"]
+    (tmp_path / "b.txt").write_text("".join(f"año {n}0 ü\n" for n in range(20)), encoding="utf-8")
+    command.append(f"data.val_path={tmp_path / 'b.txt'}")
     train(*command, "model.depth=1", "data.tokenizer=bytes,chars", f"run_dir={tmp_path / 'sweep'}")
     of_bytes, of_characters = (summary(tmp_path / "sweep" / job)["val/bits_per_byte"] for job in "01")
     row = table(tmp_path / "sweep")["0"]
     assert float(row["difference"]) == pytest.approx(of_bytes - of_characters) and row["verdict"] == "worse"
 
 
-def test_a_sweeps_pages_tables_and_plots_agree_with_a_paired_evaluation(tmp_path, capsys):
-    train(
-        "-m", "experiment=gaussian_digits", *TINY, "loss=elbo,simple", "schedule=log_snr,cosine", f"run_dir={tmp_path}"
-    )
+def test_a_sweeps_table_and_plots_agree_with_its_runs(tmp_path, capsys):
+    command = [
+        "experiment=gaussian_digits",
+        *TINY,
+        "model.multipliers=[1]",
+        "trainer.max_steps=2",
+        "trainer.val_passes=1",
+    ]
+    for job, key in enumerate(["loss=elbo", "loss=simple", "schedule=cosine"]):
+        train(*command, key, f"run_dir={tmp_path / str(job)}")
+    report(tmp_path, "against=0", "plots=pdf")
     printed = capsys.readouterr().out
     assert "weigh the steps alike" in printed and "Do not compare L_simple across schedules" in printed
-    report(tmp_path, "against=0", "plots=pdf")
-    first, second = (diffusion.load(tmp_path / job).score(passes=2) for job in "01")
-    expected, row = second.difference(first), table(tmp_path)["1"]
-    assert float(row["difference_se"]) == pytest.approx(expected["test/difference_bits_per_dim_se"], rel=0.5)
+    first, last = (np.genfromtxt(tmp_path / job / "val_examples.csv", delimiter=",", names=True) for job in "02")
+    assert float(table(tmp_path)["2"]["difference_se"]) == pytest.approx(
+        stats.sem(last["bits_per_dim"] - first["bits_per_dim"])
+    )
     assert (tmp_path / "plots" / "group-1-curves.pdf").read_bytes().startswith(b"%PDF")
     with (tmp_path / "plots" / "group-1-curves.csv").open() as file:
         points = [
