@@ -8,8 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint
 
 demo: .venv/.base
-	$(BIN)/python train.py experiment=masked_digits
-	$(BIN)/python train.py experiment=gaussian_digits
+	$(BIN)/python train.py experiment=masked_digits conditional=true trainer.samples=60
+	$(BIN)/python train.py experiment=gaussian_digits conditional=true trainer.samples=60
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal

@@ -16,9 +16,9 @@ from diffusion.runs.folder import RunFolder
 def main(*runs: str, file: str) -> None:
     plot = Plot(1, height=2.5 * len(runs))
     (figure := plot.figure).clear()
-    for run, (samples, *curves) in zip(runs, figure.subplots(len(runs), 3, width_ratios=(2, 3, 3)), strict=True):
+    for run, (samples, *curves) in zip(runs, figure.subplots(len(runs), 3, width_ratios=(1, 1, 1)), strict=True):
         model = diffusion.load(run)
-        drawn = model.sample(16)
+        drawn = model.sample(60, steps=50)
         samples.imshow(kind_of(model.blueprint.form).picture(drawn, drawn))
         samples.set_title(f"{model.loss.family}_digits")
         samples.set_axis_off()

@@ -12,6 +12,7 @@ import math
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -133,8 +134,9 @@ def main() -> None:
         else:
             try:
                 failed += [] if measure(name, device, peak, options.tiny) else [f"{name}'s bounds"]
-            except torch.OutOfMemoryError:
-                failed.append(f"{name}'s memory")
+            except Exception:  # one preset's failure must not lose the others' figures
+                traceback.print_exc()
+                failed.append(name)
             torch.compiler.reset()
             torch.cuda.empty_cache()
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -23,10 +23,9 @@ STEPS = """
 import sys, torch
 from ours import config_of, learner_of
 from diffusion.data.stream import TrainingStream
-from diffusion.support.hardware import pick_device
 from {building} import build_data
 config = config_of(*sys.argv[1:])
-learner = learner_of(config, data := build_data(config), pick_device())
+learner = learner_of(config, data := build_data(config), torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 stream = TrainingStream(data.splits["train"], 0, config["trainer"]["batch_size"])
 for step, _ in enumerate(sys.stdin):
     print(learner.train_step(step, stream[step]).sum().item(), flush=True)

@@ -52,7 +52,7 @@ class ContinuousTime(nn.Module):
         if self.measured is None:
             spread = to_device(self.guess, quantile.device, quantile.dtype)
         else:
-            spread = (self.measured[0] / self.measured[1]).sqrt().to(quantile.dtype) + RISK_FLOOR
+            spread = (self.measured[0] / self.measured[1]).sqrt().to(quantile) + RISK_FLOOR
         mass = uniform_share / _BINS + (1 - uniform_share) * spread / spread.sum()
         cdf = mass.cumsum(0)
         index = torch.searchsorted(cdf, quantile.contiguous()).clamp(max=_BINS - 1)
@@ -69,7 +69,7 @@ class ContinuousTime(nn.Module):
 
     def finish_step(self, summed_over_ranks: Callable[[Tensor], Tensor]) -> None:
         if self.measured is not None and self.pending:
-            self.measured.mul_(_MEMORY).add_(summed_over_ranks(self.pending.pop()))
+            self.measured.mul_(_MEMORY).add_(summed_over_ranks(self.pending.pop()).to(self.measured))
 
 
 def continuous_terms(

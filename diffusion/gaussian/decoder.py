@@ -47,7 +47,9 @@ def vdm_nats(x: Tensor, epsilon: Tensor, noise: Tensor | float, levels: int, rea
 
     Only the levels within `reach` are summed. An integral that is larger stands for the rest, so it stays a bound.
     """
-    level, spread = ((x + 1) * ((levels - 1) / 2)).round(), noise * ((levels - 1) / 2)  # in bins
+    place, spread = (x + 1) * ((levels - 1) / 2), noise * ((levels - 1) / 2)  # in bins
+    level = place.round()
+    epsilon = epsilon + (place - level) / spread  # an x off the grid is noised as it is, and decoded to its level
     nearby = _nearby_levels(level + spread * epsilon, levels, reach)
     distance = (nearby - level[..., None]) / spread - epsilon[..., None]  # in units of τ
     has_more = torch.stack([nearby[..., 0] > 0, nearby[..., -1] < levels - 1], dim=-1)

@@ -10,6 +10,7 @@ from diffusion.report.differences import LEAST_WITHOUT_SEEDS
 from diffusion.report.figures import weighs_alike
 from diffusion.report.pooling import Setting
 from diffusion.report.records import read_numbers
+from diffusion.runs.config import OBJECT
 
 _MOST_DISAGREEMENTS = 3
 
@@ -78,6 +79,12 @@ def _of_group(group: Group) -> Iterator[str]:
             f"The tokenizers hold out {min(sizes):,.0f} to {max(sizes):,.0f} bytes of the text, so they are not scored "
             f"on quite the same. data.val_path gives them one text."
         )
+    for setting in group.settings:
+        if len(setting.records) > 1 and any(OBJECT in setting.records[0].config[name] for name in ("model", "loss")):
+            yield (
+                "Python objects are known only by their class and size, so runs whose objects differ otherwise are "
+                "pooled as seeds of one setting. Give such runs the same seed, or name their parts in a config."
+            )
     differences = [difference for difference in map(group.difference, group.settings) if difference]
     if not all(difference.is_paired for difference in differences):
         yield (

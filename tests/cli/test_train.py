@@ -131,7 +131,7 @@ def test_the_bare_command_lists_the_experiments(capsys):
         ("experiment=masked_digits model=unit", "Unknown model 'unit'. Did you mean unet?"),
         ("experiment=masked_digits trainer.max_steps=many", "trainer.max_steps=many is not valid"),
         ("experiment=masked_digits trainer.batch_size=0", "should be greater than 0"),
-        ("experiment=masked_digits trainer.precision=16-mixed", "bf16-mixed"),
+        ("experiment=masked_digits trainer.precision=8-mixed", "bf16-mixed"),
         ("experiment=masked_digits trainer.accumulation=65", "too small to share"),
         ("experiment=masked_digits optimizer.lr=-1", "optimizer.lr=-1 is not valid"),
         ("experiment=masked_digits model.width=30", "multiple of twice the heads"),

@@ -111,6 +111,12 @@ def test_vdms_decoder_is_a_softmax_over_the_levels_or_costs_more(noise, reach):
     assert (nats >= expected - 1e-9).all() and (reach or torch.allclose(nats, expected, atol=1e-9))
 
 
+def test_vdms_decoder_charges_for_a_value_that_is_off_the_grid():
+    x, levels = torch.tensor([0.06], dtype=torch.float64), np.linspace(-1, 1, 17)
+    expected = -special.log_softmax(-((0.06 + 0.02 * 0.3 - levels) ** 2) / (2 * 0.02**2))[8]
+    assert vdm_nats(x, torch.full_like(x, 0.3), 0.02, 17, 2).item() == pytest.approx(expected)
+
+
 def test_vdms_decoder_draws_from_that_softmax():
     levels, uniform = torch.linspace(-1, 1, 9), (torch.arange(10_000) + 0.5) / 10_000
     drawn = draw_level(torch.full((10_000,), 0.8), uniform, 0.2, 9)
