@@ -15,12 +15,11 @@ class GatedConvolution(nn.Module):
 
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
-        self.inputs = nn.Linear(width, 2 * width)
+        self.values, self.gate = nn.Linear(width, width, bias=False), nn.Linear(width, width)
         self.along = nn.Conv2d(width, width, (1, kernel), groups=width)
 
     def forward(self, x: Tensor, convolve: Convolve, layer: int) -> Tensor:
-        values, gate = self.inputs(x).chunk(2, dim=-1)
-        return convolve(values, self.along, layer) * F.silu(gate)
+        return convolve(self.values(x), self.along, layer) * F.silu(self.gate(x))
 
 
 def reach_of(along: nn.Conv2d) -> int:

@@ -72,7 +72,7 @@ def test_uniform_noise_trains_resumes_scores_samples_and_gets_a_report(tmp_path,
     train(f"resume={run}", "allow_code=true", "trainer.max_steps=6", report=True)
     assert_identical(run, tmp_path / "whole")
     page = (run / "report.html").read_text(encoding="utf-8")
-    assert "uniform diffusion" in page and page.count("data:image/png") == 4
+    assert "uniform diffusion" in page and page.count("data:image/png") == 4 + 16
 
     evaluate(f"run={run}", "allow_code=true", "passes=all", f"out={tmp_path / 'score'}")
     score = summary(tmp_path / "score")

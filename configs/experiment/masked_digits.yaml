@@ -7,6 +7,8 @@ defaults:
 
 model:
   width: 64
+  depth: 3
+  convolutions: [19, 19]  # wide enough to reach the rows above and below
 trainer:
   max_steps: 800
   val_every: 200

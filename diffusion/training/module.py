@@ -119,12 +119,23 @@ class DiffusionModule(LightningModule):
         indices = [n * trainer.world_size + trainer.global_rank for n in range(self._seen, self._seen + size)]
         self._seen, self._form = self._seen + size, self._form_of(step)
         denoiser, loss = self.averaged or (uncompiled(self.denoiser), self.loss)
+        is_shared = isinstance(getattr(loader, "sampler", None), DistributedSampler)
         with exact_float32(), torch.autocast(self.device.type, enabled=False):
-            every_draw = Draws.for_examples(0, numbered(content_keys(step.batch), self._copies), self.val_passes)
+            every_draw = Draws.for_examples(0, self._draw_keys(step.batch, is_shared), self.val_passes)
             columns = mean_columns(held_out_passes(loss, denoiser, step.batch, every_draw, self.device))
-        if isinstance(getattr(loader, "sampler", None), DistributedSampler):
+        if is_shared:
             columns = columns[torch.tensor(indices) < len(loader.dataset)]
         self._held_out.append(columns)
+
+    def _draw_keys(self, batch: Batch, is_shared: bool) -> list[str]:
+        """Of the data's own values, in which pixels may not have come. Copies are numbered across the ranks."""
+        stored = self.loss.to_stored(self.loss.from_stored(batch.x)).reshape(batch.x.shape)
+        mine, ranks = content_keys(replace(batch, x=stored)), self.trainer.world_size if is_shared else 1
+        everyone = [mine] * ranks
+        if ranks > 1:
+            torch.distributed.all_gather_object(everyone, mine)
+        in_order = (key for turn in zip(*everyone, strict=True) for key in turn)
+        return numbered(in_order, self._copies)[self.global_rank % ranks :: ranks]
 
     def _log_held_out(self, split: str) -> None:
         everyone = [torch.cat([torch.empty(0, len(COLUMNS), dtype=torch.float64), *self._held_out])]

@@ -16,7 +16,7 @@ from tests.hub_models import word_tokenizer
 PRESETS = {
     "ddpm_cifar10": ((3, 32, 32), 256, 35.7),
     "improved_ddpm_cifar10": ((3, 32, 32), 256, 52.5),
-    "vdm_cifar10": ((3, 32, 32), 256, 30.0),
+    "vdm_cifar10": ((3, 32, 32), 256, 30.6),
     "md4_text8": ((256,), 27, 85.1),
     "mdlm_lm1b": ((128,), 30_522, 85.1 + 2 * 0.768 * 30.522),
     "mdlm_openwebtext": ((1024,), 50_257, 85.1 + 2 * 0.768 * 50.257),

@@ -200,7 +200,7 @@ def with_nan():
         (GREY[:0], "empty"),
         (GREY[:2], "too small to split"),
         (np.zeros((9, 3, 3, 3), np.uint8), "data.channels_last"),
-        (np.zeros((9, 2, 2, 2, 2), np.uint8), "Save vectors"),
+        (np.zeros((9, 2, 2, 2, 2, 2), np.uint8), "Save vectors"),
     ],
 )
 def test_broken_arrays_are_named(tmp_path, array, message):

@@ -47,6 +47,8 @@ def test_an_interrupted_preparation_goes_on_where_it_was(read, monkeypatch):
 
     def counted(writer, rows):
         write(writer, rows)
+        if writer.file.name.endswith((".names", ".places")):
+            return
         writes.append(rows)
         if len(writes) == limit[0]:
             raise KeyboardInterrupt

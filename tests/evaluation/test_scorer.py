@@ -6,6 +6,7 @@ import torch
 from diffusion.models import gaussian, masked
 from scipy import stats
 
+import diffusion
 from diffusion.data import digits
 from diffusion.data.labels import unconditional
 from diffusion.evaluation.metrics import held_out_metrics, standard_error
@@ -20,8 +21,7 @@ DATA = unconditional(digits())
 
 def scores(loss, model, indices, batch_size, passes=3):
     scorer = Scorer(model, DATA.splits["val"], indices, torch.device("cpu"), batch_size, seed=0)
-    (columns,), _ = scorer.replicates(loss, 1, passes, "")
-    return columns
+    return scorer.replicates(loss, 1, passes, "").columns
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_standard_error_matches_scipy_and_repeated_sampling():
 
 def test_validation_scores_the_average_weights_on_fixed_noise(tmp_path):
     train("experiment=masked_digits", *TINY, "schedule=cosine", "seed=5", "model.dropout=0.5", f"run_dir={tmp_path}")
-    model, bounds = masked.Transformer((64,), 17, width=8, activation="squared_relu"), {}
+    model, bounds = diffusion.load(tmp_path).denoiser, {}
     for weights in ("ema", "denoiser"):
         model.load_state_dict(checkpoint(tmp_path)[weights])
         columns = scores(MaskedLoss(cosine_schedule(), 17), model, range(360), batch_size=100, passes=2)

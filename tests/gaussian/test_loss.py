@@ -85,7 +85,7 @@ def test_arithmetic_is_float32_under_autocast_and_tables_survive_a_cast():
         (lambda: GaussianLoss(SCHEDULE, SCHEDULE.beta_tilde), "variance must be positive, but step 1 has 0.0"),
         (lambda: GaussianLoss(SCHEDULE, decoder_variance=0.0), "decoder_variance must be positive"),
         (lambda: GaussianLoss(SCHEDULE, torch.ones(49)), "each of the 50 steps"),
-        (lambda: GaussianLoss(SCHEDULE, "large"), "posterior, beta, learned"),
+        (lambda: GaussianLoss(SCHEDULE, "large"), "posterior, beta, bayes, learned"),
         (lambda: GaussianLoss(SCHEDULE, objective="hybrid"), "needs variance='learned'"),
         (lambda: GaussianLoss(SCHEDULE, levels=1), "at least 2"),
         (lambda: GaussianLoss(linear_schedule(1), "learned"), "one-step"),
