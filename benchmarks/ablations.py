@@ -21,7 +21,8 @@ COMMON = ["", "seed=1", *(f"optimizer=adamw optimizer.lr={rate}" for rate in (0.
 
 def heads_that_start_uniform(denoiser: nn.Module) -> None:
     for block in denoiser.backbone.blocks:
-        block.qkv.bias.zero_()
+        if block.convolution is None:
+            block.qkv.bias.zero_()
 
 
 def unit_embeddings(denoiser: nn.Module) -> None:
@@ -35,7 +36,7 @@ def random_output_layers(denoiser: nn.Module) -> None:
 
 
 def bound_after(steps: int, overrides: list[str], change: Change | None) -> float:
-    config, device = config_of(*overrides), pick_device()
+    config, device = config_of(f"trainer.max_steps={steps}", *overrides), pick_device()
     data = build_data(config)
     learner = learner_of(config, data, device)
     if change is not None:
@@ -46,7 +47,7 @@ def bound_after(steps: int, overrides: list[str], change: Change | None) -> floa
     stream = TrainingStream(data.splits["train"], config["seed"], config["trainer"]["batch_size"])
     for step in range(steps):
         learner.train_step(step, stream[step])
-    return held_out_bound(learner.module.loss, learner.average.denoiser, data, device)
+    return held_out_bound(learner.average.loss, learner.average.denoiser, data, device)
 
 
 def compare(experiment: str, path: str, steps: int, variants: Sequence[str | Change]) -> None:

@@ -47,7 +47,7 @@ def test_an_interrupted_preparation_goes_on_where_it_was(read, monkeypatch):
 
     def counted(writer, rows):
         write(writer, rows)
-        if writer.file.name.endswith((".names", ".places")):
+        if writer.file.name.endswith((".names.bin", ".places.bin")):
             return
         writes.append(rows)
         if len(writes) == limit[0]:
