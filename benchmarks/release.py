@@ -54,6 +54,8 @@ def installed(clone: Path, out: Path) -> Commit:
     if not (site := out / "site").exists():
         options = "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", site
         subprocess.run([sys.executable, "-m", "pip", "install", *options, clone.absolute()], check=True)
+    if not (site / "diffusion").exists():  # today's package would stand in for it unnoticed
+        sys.exit(f"Installing {clone} left no package in {site}. Delete that folder, and try again.")
     return Commit(clone, {"PYTHONPATH": str(site), "ELBO_DIFFUSION_CACHE": str(out / "cache")})
 
 

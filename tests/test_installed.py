@@ -51,6 +51,6 @@ def test_a_wheel_and_git_install_the_same_command_which_runs_beside_the_users_ow
         "len(diffusion.data.digits().splits['val']))"
     )
     assert run(sys.executable, "-c", script, **options).split() == [str(site / "diffusion/models/gaussian.py"), "360"]
-    moons = "--config-dir", "conf", "experiment=moons", "trainer.max_steps=600"  # as in docs/extending.md, but shorter
+    moons = "--config-dir", "conf", "experiment=moons", "trainer.max_steps=800"  # as in docs/extending.md, but shorter
     run(site / "bin" / "diffusion-train", *moons, "trainer.val_passes=200", "run_dir=run", **options)
     assert summary(project / "run")["val/bits_per_dim"] < 1.1  # the best single Gaussian scores 1.36
