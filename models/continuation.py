@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .attention import Memory, at_last_tokens
 from .convolution import convolved, reach_of, without_padding
+from .ngrams import NOTHING, windows
 from .transformer import Sight
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class Continuation:
         self.network, self.is_shifted, self.labels = network, is_shifted, labels
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}
         self.recent: dict[int, Tensor] = {}  # each convolution's inputs at a row's last clean tokens
+        self.recent_tokens: Tensor | None = None  # as many as an n-gram reaches back
         self.memory: Memory | None = None
         self.last: Tensor | None = None  # each row's state at its last clean token
 
@@ -57,4 +59,14 @@ class Continuation:
             return convolved(values, along, is_causal=is_clean)[:, reach:]
 
         condition = backbone.conditions(t[:, None], self.labels, torch.tensor([not is_clean], device=t.device))
-        return backbone.run(self.network.embedding(tokens), positions, condition, Sight(attend, convolve))
+        x = self.network.embedded(tokens, self._windows(tokens, lengths, is_clean))
+        return backbone.run(x, positions, condition, Sight(attend, convolve))
+
+    def _windows(self, tokens: Tensor, lengths: Tensor, is_clean: bool) -> Tensor:
+        reach = self.network.ngrams - 1
+        before = tokens.new_full((len(tokens), reach), NOTHING) if self.recent_tokens is None else self.recent_tokens
+        tokens = torch.cat([before, tokens], dim=1)
+        if is_clean:
+            places = lengths.to(tokens.device)[:, None] + torch.arange(reach, device=tokens.device)
+            self.recent_tokens = tokens.gather(1, places)
+        return windows(tokens, None, reach + 1)[:, reach:]

@@ -1,7 +1,7 @@
 """The noise level that a time means, and input channels that show a Gaussian denoiser its input at that scale."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,13 +37,16 @@ class NoiseFeatures(nn.Module):
     There the noise shows only in differences far smaller than the input: from the nearest level, from black or white,
     and from the neighbours. A network is slow to grow the gain that finds them, so they are given, in units of σ_t.
     `fourier` adds the sine and cosine of 2ⁿ π x for each n, which is how Kingma et al. (2021) show the same.
+    Along the last `edge_axes` axes it adds the step to the next value, and its size, which says how rough a region is.
     """
 
-    def __init__(self, channels: int, levels: int | None, log_snr: Tensor | None, fourier: Sequence[int] = ()) -> None:
+    def __init__(
+        self, channels: int, levels: int | None, log_snr: Tensor | None, fourier: Sequence[int] = (), edge_axes: int = 0
+    ) -> None:
         super().__init__()
-        self.levels, self.fourier = levels or 0, tuple(fourier)
+        self.levels, self.fourier, self.edge_axes = levels or 0, tuple(fourier), edge_axes
         self.noise_level = NoiseLevel(log_snr) if levels and log_snr is not None else None
-        self.out_channels = channels * ((8 if self.noise_level else 1) + 2 * len(fourier))
+        self.out_channels = channels * ((8 + 2 * edge_axes if self.noise_level else 1) + 2 * len(fourier))
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         waves = [wave(2**n * math.pi * x) for n in self.fourier for wave in (torch.sin, torch.cos)]
@@ -57,4 +60,10 @@ class NoiseFeatures(nn.Module):
         near_ends = torch.exp(-from_ends.square().clamp(max=160) / 8)
         from_neighbours = (x - local_average(x)) / noise
         levels = visibility * phase.sin(), visibility * phase.cos()
-        return [*levels, from_ends * near_ends, near_ends, from_neighbours.asinh() / 2]
+        return [*levels, from_ends * near_ends, near_ends, from_neighbours.asinh() / 2, *self._edges(x, noise)]
+
+    def _edges(self, x: Tensor, noise: Tensor) -> Iterator[Tensor]:
+        least_visible = (noise.square() + (2 / (self.levels - 1)) ** 2).sqrt()
+        for axis in range(-self.edge_axes, 0):
+            step = (x.diff(dim=axis, append=x.narrow(axis, -1, 1)) / least_visible).asinh() / 2
+            yield from (step, step.abs())

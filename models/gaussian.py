@@ -111,9 +111,11 @@ class UNet(nn.Module):
         multipliers: Sequence[int] = (1, 2),
         blocks: int = 1,
         attention_levels: Sequence[int] = (),
+        middle_attention: bool = True,
         dropout: float = 0.0,
         time_conditioning: bool = True,
         noise_features: bool = True,
+        edge_features: bool = False,
         fourier_features: Sequence[int] = (),
         bayes_head: bool = False,
         signals_as_images: bool = True,
@@ -125,8 +127,13 @@ class UNet(nn.Module):
         self.classes, self.shape = classes, grid_shape(shape, signals_as_images)
         channels, axes = self.shape[0], len(self.shape) - 1
         layout = width, multipliers, blocks, attention_levels, dropout, time_conditioning, classes
-        self.backbone = UNetBackbone(*layout, activation_checkpointing, axes, norm_groups, channels_last)
-        self.features = NoiseFeatures(channels, levels, log_snr if noise_features else None, fourier_features)
+        self.backbone = UNetBackbone(
+            *layout, activation_checkpointing, axes, norm_groups, channels_last, middle_attention
+        )
+        edge_axes = axes if edge_features else 0
+        self.features = NoiseFeatures(
+            channels, levels, log_snr if noise_features else None, fourier_features, edge_axes
+        )
         self.bayes = _bayes_head(bayes_head, levels, log_snr, predicts)
         outputs = channels * ((self.bayes.outputs if self.bayes else 1) + learn_variance)
         self.embedding = convolution(axes)(self.features.out_channels, width, 3, padding=1)

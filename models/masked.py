@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from .attention import causally, in_two_halves
 from .continuation import Continuation
 from .convolution import from_the_left, over_two_halves
-from .layers import zeroed
+from .layers import require_positive, zeroed
+from .ngrams import NgramEmbedding, windows, windows_of_two_halves
 from .transformer import Sight, TransformerBackbone
 from .unet import UNetBackbone, convolution, grid_shape
 
@@ -28,6 +29,7 @@ class Transformer(nn.Module):
 
     `convolutions` has a kernel size for each of the first layers, where a gated convolution then takes the place of
     attention. The last layer always attends. `expansion` is the width of each MLP, as a multiple of `width`.
+    With `ngrams` above 1, each token is also embedded together with those before it, up to so many in all.
     """
 
     def __init__(
@@ -45,10 +47,12 @@ class Transformer(nn.Module):
         activation: Literal["relu", "squared_relu"] = "relu",
         convolutions: Sequence[int] = (),
         expansion: int = 4,
+        ngrams: int = 1,
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
-        self.classes, self.mask = classes, vocab_size
+        require_positive(ngrams=ngrams)
+        self.classes, self.mask, self.ngrams = classes, vocab_size, ngrams
         length = math.prod(shape) if absolute_positions else None
         self.backbone = TransformerBackbone(
             length,
@@ -66,6 +70,7 @@ class Transformer(nn.Module):
         self.embedding = nn.Embedding(vocab_size + 1, width)
         nn.init.normal_(self.embedding.weight, std=0.25)  # small enough for the first updates to move it
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab_size)
+        self.ngram_embedding = NgramEmbedding(ngrams, width) if ngrams > 1 else None
 
     def forward(
         self,
@@ -94,20 +99,27 @@ class Transformer(nn.Module):
     ) -> Tensor:
         backbone = self.backbone
         if clean is None:
-            return self.norm(backbone(self.embedding(z), t, labels, padding, positions))
+            return self.norm(
+                backbone(self.embedded(z, windows(z, padding, self.ngrams)), t, labels, padding, positions)
+            )
         place = torch.arange(z.shape[1], device=z.device)[None]
         if self.is_shifted(blocks is None):
             tokens = F.pad(clean[:, :-1], (1, 0), value=self.mask)
             padding = None if padding is None else F.pad(padding[:, :-1], (1, 0))
-            sight = Sight(causally(padding), from_the_left(padding))
+            sight, recent = Sight(causally(padding), from_the_left(padding)), windows(tokens, padding, self.ngrams)
             condition = backbone.conditions(t[:, :1], labels)
         else:
             tokens, blocks = torch.cat([clean, z], dim=1), place.expand_as(z) if blocks is None else blocks
             attend = in_two_halves(blocks, padding, len(backbone.blocks), backbone.head_width)
             sight = Sight(attend, over_two_halves(blocks, padding))
+            recent = windows_of_two_halves(clean, z, blocks, padding, self.ngrams)
             is_noisy = torch.arange(2 * z.shape[1], device=z.device) >= z.shape[1]
             place, condition = place.repeat(1, 2), backbone.conditions(t.repeat(1, 2), labels, is_noisy)
-        return self.norm(backbone.run(self.embedding(tokens), place, condition, sight, positions))
+        return self.norm(backbone.run(self.embedded(tokens, recent), place, condition, sight, positions))
+
+    def embedded(self, tokens: Tensor, recent: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        return x if self.ngram_embedding is None else x + self.ngram_embedding(recent)
 
     def is_shifted(self, is_autoregressive: bool) -> bool:
         """Then one causal pass predicts each next token, and the mask stands before the first."""

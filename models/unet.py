@@ -77,7 +77,7 @@ class Block(nn.Module):
 
 
 class UNetBackbone(nn.Module):
-    """Level n has width · multipliers[n] channels at 1/2^n of the size. The middle always has attention."""
+    """Level n has width · multipliers[n] channels at 1/2^n of the size."""
 
     def __init__(
         self,
@@ -92,6 +92,7 @@ class UNetBackbone(nn.Module):
         axes: int = 2,
         groups: int | None = None,
         channels_last: bool = False,
+        middle_attention: bool = True,
     ) -> None:
         super().__init__()
         require_positive(width=width, blocks=blocks, multipliers=min(multipliers, default=0))
@@ -114,7 +115,7 @@ class UNetBackbone(nn.Module):
                 self.down.append(block(skips[-1], width * multiplier, level in attention_levels))
                 skips.append(width * multiplier)
         channels = skips[-1]
-        self.middle = nn.ModuleList(block(channels, channels, first) for first in (True, False))
+        self.middle = nn.ModuleList(block(channels, channels, attends) for attends in (middle_attention, False))
         for level, multiplier in reversed(list(enumerate(multipliers))):
             for _ in range(blocks + 1):
                 inputs, channels = channels + skips.pop(), width * multiplier

@@ -22,17 +22,27 @@ if TYPE_CHECKING:
 
 _BINS = 32
 _MEMORY = 0.99  # of a step's risks, a step later
+_FINE_LOG_SNR = 5.0  # above it, the noise is under a twenty-fifth of the range [-1, 1]
 
 
 class ContinuousTime(nn.Module):
     """The two ends, and the density from which t is drawn. It has state only if they are learned or measured."""
 
-    def __init__(self, schedule: ContinuousSchedule, learn_ends: bool = False, follow_risk: bool = False) -> None:
+    def __init__(
+        self,
+        schedule: ContinuousSchedule,
+        learn_ends: bool = False,
+        follow_risk: bool = False,
+        favour_coarse_noise: bool = False,
+    ) -> None:
         super().__init__()
         self.schedule, self.pending = schedule, list[Tensor]()
         self.shifts = nn.Parameter(torch.zeros(2)) if learn_ends else None
         middles = (torch.arange(_BINS, dtype=torch.float64, device="cpu") + 0.5) / _BINS
-        self.guess = torch.sigmoid(schedule.start + middles * (schedule.end - schedule.start)) + RISK_FLOOR
+        log_snr = schedule.start + middles * (schedule.end - schedule.start)
+        self.guess = log_snr.sigmoid() + RISK_FLOOR
+        # Noise much finer than the data's detail has a large risk, but no weights can remove it: its gradient is small.
+        self.favour = 0.1 + torch.sigmoid((_FINE_LOG_SNR - log_snr) / 1.5) if favour_coarse_noise else None
         self.measured: Tensor | None  # for each bin of t, the fading sum of squared risks and its count
         first = torch.stack([self.guess.square(), torch.ones_like(self.guess)]).float()
         self.register_buffer("measured", first if follow_risk else None)
@@ -47,12 +57,14 @@ class ContinuousTime(nn.Module):
         start, end = (0.0, 0.0) if self.shifts is None else self.shifts.tolist()
         return replace(self.schedule, start=self.schedule.start + start, end=self.schedule.end + end)
 
-    def draw(self, quantile: Tensor, uniform_share: float) -> tuple[Tensor, Tensor]:
-        """t, and its density, which is best in proportion to the root mean square of the risk."""
+    def draw(self, quantile: Tensor, uniform_share: float, is_trained_on: bool) -> tuple[Tensor, Tensor]:
+        """t, and its density, which for the bound is best in proportion to the root mean square of the risk."""
         if self.measured is None:
             spread = to_device(self.guess, quantile.device, quantile.dtype)
         else:
             spread = (self.measured[0] / self.measured[1]).sqrt().to(quantile) + RISK_FLOOR
+        if is_trained_on and self.favour is not None:
+            spread = spread * to_device(self.favour, quantile.device, quantile.dtype)
         mass = uniform_share / _BINS + (1 - uniform_share) * spread / spread.sum()
         cdf = mass.cumsum(0)
         index = torch.searchsorted(cdf, quantile.contiguous()).clamp(max=_BINS - 1)
@@ -85,7 +97,8 @@ def continuous_terms(
     on_host = draws.quantile < decoder_share  # these rows go to the clean end, for the decoder
     is_decoder = to_device(on_host, x.device)
     quantile = ((draws.quantile - decoder_share) / (1 - decoder_share)).clamp(min=0)
-    t, density = time.draw(to_device(quantile, x.device, x.dtype), uniform_share)
+    is_trained_on = loss.training and not draws.is_held_out
+    t, density = time.draw(to_device(quantile, x.device, x.dtype), uniform_share, is_trained_on)
     importance = torch.where(is_decoder, 0.0, 1 / ((1 - decoder_share) * density))
 
     start, end = time.ends(x)
@@ -94,7 +107,7 @@ def continuous_terms(
     epsilon = to_device(draws.normal(*x.shape[1:]), x.device, x.dtype).flatten(1)
     error, _ = loss.noise_error(denoiser, x, epsilon, torch.stack(columns)[..., None], conditions, draws.is_held_out)
     x, risk = x.flatten(1), error.square().mean(1)
-    if loss.training and not draws.is_held_out:
+    if is_trained_on:
         time.note(t, risk.detach())
 
     prior = (end.sigmoid() * (x.square() - 1) - F.logsigmoid(-end)) / 2

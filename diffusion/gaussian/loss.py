@@ -53,6 +53,7 @@ class GaussianLoss(Process):
     clip: whether x̂_0 is clipped to [-1, 1]. It is part of the model, but `clip_in_training` can spare training.
     weighting: a function of (t, log-SNR). With it, L_simple with these weights is trained in place of the objective.
     learn_ends, follow_risk: in continuous time, train the two ends, and draw t where training has measured the risk.
+    favour_coarse_noise: in continuous time, training draws the finest noise less often, and weighs it up to match.
     """
 
     family = "gaussian"
@@ -73,6 +74,7 @@ class GaussianLoss(Process):
         weighting: Weighting | None = None,
         learn_ends: bool = False,
         follow_risk: bool = False,
+        favour_coarse_noise: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(schedule, AnySchedule):
@@ -102,7 +104,7 @@ class GaussianLoss(Process):
             )
         self.network_log_snr = schedule.log_snr
         if isinstance(schedule, ContinuousSchedule):
-            self._use_time(ContinuousTime(schedule, learn_ends, follow_risk), decoder_variance)
+            self._use_time(ContinuousTime(schedule, learn_ends, follow_risk, favour_coarse_noise), decoder_variance)
         else:
             self._use_steps(schedule, base_variances(schedule, variance, decoder_variance))
 

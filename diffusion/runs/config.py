@@ -38,15 +38,18 @@ _FILL_INS: Config = {
 _OF_U_NETS: Config = {"signals_as_images": True, "channels_last": False}
 _FILL_INS_BY_TARGET: dict[str, Config] = {
     "diffusion.data.text": {"format": None, "split_by_name": None, "end_token": False},
-    "diffusion.models.masked.Transformer": {"activation": "relu", "convolutions": [], "expansion": 4},
+    "diffusion.models.masked.Transformer": {"activation": "relu", "convolutions": [], "expansion": 4, "ngrams": 1},
     "diffusion.models.masked.UNet": _OF_U_NETS,
-    "diffusion.models.gaussian.UNet": _OF_U_NETS | {"bayes_head": False, "fourier_features": [], "norm_groups": None},
+    "diffusion.models.gaussian.UNet": _OF_U_NETS
+    | {"bayes_head": False, "fourier_features": [], "norm_groups": None}
+    | {"edge_features": False, "middle_attention": True},
     "diffusion.models.gaussian.Transformer": {"bayes_head": False},
     "diffusion.gaussian.GaussianLoss": {
         "decoder": None,
         "clip_in_training": True,
         "learn_ends": False,
         "follow_risk": False,
+        "favour_coarse_noise": False,
     },
     "diffusion.training.muon": {"volumes": False},
     "diffusion.masked.MaskedLoss": {"block_size": None},

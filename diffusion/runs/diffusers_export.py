@@ -45,6 +45,9 @@ def _inexpressible(network: Any, loss: Process, blueprint: Blueprint) -> list[st
         "the Bayes head (model.bayes_head=false)": network.bayes,
         "noise features (model.noise_features=false)": network.features.noise_level,
         "Fourier features (model.fourier_features=[])": network.features.fourier,
+        "a middle without attention (model.middle_attention=true)": not hasattr(
+            network.backbone.middle[0].attention, "qkv"
+        ),
         "a network that ignores t (model.time_conditioning=true)": network.backbone.conditioning.time is None,
         "norms with different numbers of groups (model.norm_groups=4)": len(_groups(network)) > 1,
         "heads of different widths (a model.width that is a multiple of 64)": len(_head_widths(network)) > 1,

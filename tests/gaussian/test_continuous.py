@@ -41,7 +41,11 @@ def mean_nats(loss, denoiser, x, rows=20_000):
         return loss(denoiser, x.expand(rows, -1), generator()).nelbo / len(x)
 
 
-@pytest.mark.parametrize("options", [{}, {"objective": "simple"}, {"follow_risk": True}, {"learn_ends": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"objective": "simple"}, {"follow_risk": True}, {"favour_coarse_noise": True}, {"learn_ends": True}],
+    ids=str,
+)
 def test_the_exact_denoiser_of_a_normal_scores_its_density(options):
     assert_mean(mean_nats(continuous(**options), IN_CONTINUOUS_TIME, POINTS), -stats.norm.logpdf(POINTS, 0, STD).mean())
 
@@ -154,3 +158,13 @@ def test_the_second_order_solver_is_closer_to_the_flow_than_ddim_with_twice_the_
         return (found - STD * draws.normal(50)).abs().max()
 
     assert error("dpm", 40) < error("ddim", 80) and error("dpm", 80) < error("dpm", 40) / 3
+
+
+def test_only_training_favours_coarse_noise():
+    def drawn_times(loss):
+        times = []
+        mean_nats(loss, lambda z, t: times.append(t) or z, POINTS, rows=500)
+        return times[0]
+
+    plain, favouring = drawn_times(continuous()), continuous(favour_coarse_noise=True)
+    assert drawn_times(favouring).mean() > plain.mean() + 0.05 and drawn_times(favouring.eval()).equal(plain)

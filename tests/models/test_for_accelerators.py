@@ -15,13 +15,15 @@ from tests.support import generator, randomised
 
 
 def text_model(block_size):
-    model = masked.Transformer((16,), 13, width=32, depth=2, heads=2, convolutions=[3])
+    model = masked.Transformer((16,), 13, width=32, depth=2, heads=2, convolutions=[3], ngrams=3)
     return model, MaskedLoss(linear_schedule(), 13, block_size=block_size), torch.randint(13, (4, 16))
 
 
 def image_model(steps, **options):
-    loss = GaussianLoss(log_snr_schedule(steps, 17), levels=17, prediction="v", follow_risk=True, **options)
-    sizes = {"width": 8, "multipliers": [1], "bayes_head": True, "channels_last": True}
+    loss = GaussianLoss(
+        log_snr_schedule(steps, 17), levels=17, prediction="v", follow_risk=True, favour_coarse_noise=True, **options
+    )
+    sizes = {"width": 8, "multipliers": [1], "bayes_head": True, "edge_features": True, "channels_last": True}
     model = gaussian.UNet((1, 4, 4), 17, **loss.denoiser_arguments(), **sizes)
     return model, loss, loss.from_stored(torch.randint(17, (16, 1, 4, 4)))
 

@@ -2,10 +2,12 @@ _target_: diffusion.models.gaussian.UNet
 width: 16
 multipliers: [1, 2]  # of the width, at each halving of the size
 blocks: 1
-attention_levels: []  # 0 is the full size; the middle always has attention
+attention_levels: []  # 0 is the full size
+middle_attention: true
 dropout: 0.0
 time_conditioning: true
 noise_features: true  # also show the network its input at the scale of the noise
+edge_features: false  # with noise_features, also the step from each value to the next along each axis
 fourier_features: []  # the n of further inputs sin and cos(2^n π z)
 bayes_head: true  # for data with levels: predict through a distribution over them
 norm_groups: null  # null chooses for each layer, which diffusers cannot
