@@ -40,7 +40,7 @@ class MaskedSize:
 
     def learner(self, device: torch.device, optimizer: str) -> Learner:
         model = f"model.width={self.width}", f"model.depth={self.depth}", f"model.heads={self.width // 64}"
-        model += "model.convolutions=[]", "model.expansion=4"  # the peer's shape
+        model += "model.convolutions=[]", "model.ngrams=1", "model.expansion=4"  # the peer's shape
         others = f"optimizer={optimizer}", f"trainer.batch_size={self.batch}", f"schedule.steps={self.steps}"
         form = Data({}, (self.length,), self.vocab_size, "", is_text=True)
         return learner_of(config_of("experiment=masked_text", *model, *others), form, device)

@@ -114,6 +114,7 @@ class UNet(nn.Module):
         middle_attention: bool = True,
         dropout: float = 0.0,
         time_conditioning: bool = True,
+        smooth_time: bool = False,
         noise_features: bool = True,
         edge_features: bool = False,
         fourier_features: Sequence[int] = (),
@@ -128,7 +129,7 @@ class UNet(nn.Module):
         channels, axes = self.shape[0], len(self.shape) - 1
         layout = width, multipliers, blocks, attention_levels, dropout, time_conditioning, classes
         self.backbone = UNetBackbone(
-            *layout, activation_checkpointing, axes, norm_groups, channels_last, middle_attention
+            *layout, activation_checkpointing, axes, norm_groups, channels_last, middle_attention, smooth_time
         )
         edge_axes = axes if edge_features else 0
         self.features = NoiseFeatures(

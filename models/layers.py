@@ -39,10 +39,14 @@ def require_positive(**sizes: int) -> None:
 
 
 class TimeEmbedding(nn.Module):
-    """(batch,) times in [0, 1] to (batch, width)."""
+    """(batch,) times in [0, 1] to (batch, width).
 
-    def __init__(self, features: int, width: int) -> None:
+    The usual waves tell 1,000 steps apart. A narrow network has few waves, and learns faster from `smooth` ones.
+    """
+
+    def __init__(self, features: int, width: int, smooth: bool = False) -> None:
         super().__init__()
+        self.fastest, self.span = (40, 40) if smooth else (1000, 10_000)
         self.frequencies = max(features // 2, 1)
         self.mlp = nn.Sequential(nn.Linear(2 * self.frequencies, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
 
@@ -51,16 +55,18 @@ class TimeEmbedding(nn.Module):
 
     def waves(self, t: Tensor) -> Tensor:
         exponents = torch.arange(self.frequencies, device=t.device) / self.frequencies
-        angles = 1000 * t[:, None] * torch.exp(-math.log(10_000) * exponents)
+        angles = self.fastest * t[:, None] * torch.exp(-math.log(self.span) * exponents)
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
 class Conditioning(nn.Module):
     """The time and the class, whichever are used, as one (batch, width) vector. Label `classes` is "unknown"."""
 
-    def __init__(self, features: int, width: int, time_conditioning: bool, classes: int) -> None:
+    def __init__(
+        self, features: int, width: int, time_conditioning: bool, classes: int, smooth_time: bool = False
+    ) -> None:
         super().__init__()
-        self.time = TimeEmbedding(features, width) if time_conditioning else None
+        self.time = TimeEmbedding(features, width, smooth_time) if time_conditioning else None
         self.label = nn.Embedding(classes + 1, width) if classes else None
         self.classes = classes
         self.width = width if time_conditioning or classes else None

@@ -93,6 +93,7 @@ class UNetBackbone(nn.Module):
         groups: int | None = None,
         channels_last: bool = False,
         middle_attention: bool = True,
+        smooth_time: bool = False,
     ) -> None:
         super().__init__()
         require_positive(width=width, blocks=blocks, multipliers=min(multipliers, default=0))
@@ -101,7 +102,8 @@ class UNetBackbone(nn.Module):
         if not set(attention_levels) <= set(range(len(multipliers))):
             raise ValueError(f"attention_levels must lie in 0..{len(multipliers) - 1}; got {list(attention_levels)}.")
         self.activation_checkpointing, self.channels_last = activation_checkpointing, channels_last and axes > 1
-        self.conditioning, conv = Conditioning(width, 4 * width, time_conditioning, classes), convolution(axes)
+        self.conditioning = Conditioning(width, 4 * width, time_conditioning, classes, smooth_time)
+        conv = convolution(axes)
         block = partial(Block, condition_width=self.conditioning.width, dropout=dropout, axes=axes, groups=groups)
 
         self.down, self.shrink, self.up, self.grow = nn.ModuleList(), nn.ModuleList(), nn.ModuleList(), nn.ModuleList()

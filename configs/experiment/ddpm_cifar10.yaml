@@ -20,6 +20,8 @@ model:
   blocks: 2
   attention_levels: [1]
   dropout: 0.1
+  middle_attention: true
+  smooth_time: false
   noise_features: false
   bayes_head: false
   channels_last: true

@@ -22,6 +22,8 @@ model:
   blocks: 3
   attention_levels: [1, 2]
   dropout: 0.3
+  middle_attention: true
+  smooth_time: false
   noise_features: false
   bayes_head: false
   channels_last: true

@@ -15,6 +15,7 @@ model:
   dropout: 0.05
   absolute_positions: false
   convolutions: []
+  ngrams: 1
   expansion: 4
 optimizer:
   lr: 0.0005

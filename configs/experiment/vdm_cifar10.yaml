@@ -17,11 +17,14 @@ loss:
   prediction: epsilon
   decoder: vdm
   learn_ends: true
+  favour_coarse_noise: false
 model:
   width: 128
   multipliers: [1]
   blocks: 32
   dropout: 0.1
+  middle_attention: true
+  smooth_time: false
   noise_features: false
   fourier_features: [7, 8]
   bayes_head: false

@@ -10,4 +10,4 @@ loss:
   clip_in_training: true  # false clips only when scoring and sampling
   learn_ends: false  # in continuous time, train the first and the last log-SNR on the bound
   follow_risk: true  # in continuous time, draw t where training has measured the risk
-  favour_coarse_noise: false  # in continuous time, train less often on the finest noise, whose gradients are small
+  favour_coarse_noise: true  # in continuous time, train less often on the finest noise, whose gradients are small

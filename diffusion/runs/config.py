@@ -42,7 +42,7 @@ _FILL_INS_BY_TARGET: dict[str, Config] = {
     "diffusion.models.masked.UNet": _OF_U_NETS,
     "diffusion.models.gaussian.UNet": _OF_U_NETS
     | {"bayes_head": False, "fourier_features": [], "norm_groups": None}
-    | {"edge_features": False, "middle_attention": True},
+    | {"edge_features": False, "middle_attention": True, "smooth_time": False},
     "diffusion.models.gaussian.Transformer": {"bayes_head": False},
     "diffusion.gaussian.GaussianLoss": {
         "decoder": None,

@@ -13,7 +13,7 @@ from diffusion.sampling.picture_quality import distances
 from tests.commands import TINY, evaluate, export, refusal, report, sample, summary, train
 from tests.support import generator
 
-PLAIN = ["model.bayes_head=false", "model.noise_features=false", "model.norm_groups=4"]
+PLAIN = ["model.bayes_head=false", "model.noise_features=false", "model.norm_groups=4", "model.middle_attention=true"]
 
 
 def test_the_four_measures_against_their_definitions():

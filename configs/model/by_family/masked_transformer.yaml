@@ -8,5 +8,5 @@ absolute_positions: true  # beside the rotary ones; data with a fixed layout nee
 activation: squared_relu  # or relu
 convolutions: [7, 7, 7]  # kernel sizes of the first layers, which then convolve in place of attention
 expansion: 2  # each MLP's width, as a multiple of the network's
-ngrams: 1  # also embed each token together with those before it, up to so many in all
+ngrams: 3  # also embed each token together with those before it, up to so many in all
 activation_checkpointing: false
