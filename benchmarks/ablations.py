@@ -1,14 +1,16 @@
 """What each default is worth: the held-out bound after a short run without it.
 
-python benchmarks/ablations.py tinyshakespeare.txt FASHION_MNIST_FOLDER
+python benchmarks/ablations.py masked_text tinyshakespeare.txt
+python benchmarks/ablations.py gaussian_images FASHION_MNIST_FOLDER
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from ours import config_of, learner_of
 from peer_runs import held_out_bound
+from timing import interleaved
 from torch import nn
 
 from diffusion.data.stream import TrainingStream
@@ -35,10 +37,37 @@ def random_output_layers(denoiser: nn.Module) -> None:
             layer.reset_parameters()
 
 
-def bound_after(steps: int, overrides: list[str], change: Change | None) -> float:
-    config, device = config_of(f"trainer.max_steps={steps}", *overrides), pick_device()
-    data = build_data(config)
-    learner = learner_of(config, data, device)
+STEPS = {"masked_text": 400, "gaussian_images": 200}
+VARIANTS: dict[str, list[str | Change]] = {
+    "masked_text": [
+        "model.ngrams=1",
+        "model.convolutions=[]",
+        "loss.favour_few_masks=false",
+        heads_that_start_uniform,
+        unit_embeddings,
+    ],
+    "gaussian_images": [
+        "model.bayes_head=false",
+        "model.noise_features=false",
+        "model.edge_features=false",
+        "model.smooth_time=false",
+        "model.middle_attention=true",
+        "loss.follow_risk=false",
+        "loss.favour_coarse_noise=false",
+        "loss.decoder=gaussian",
+        "loss.learn_ends=true",
+        "schedule.steps=1000",
+        "schedule.steps=1000 loss.variance=bayes",
+        random_output_layers,
+    ],
+}
+
+
+def measure(common: list[str], keys: list[str], change: Change | None) -> tuple[float, float]:
+    """The bound, and a step's time as a multiple of the defaults'."""
+    config, device = config_of(*common, *keys), pick_device()
+    data, steps = build_data(config), config["trainer"]["max_steps"]
+    learner, default = learner_of(config, data, device), learner_of(config_of(*common), data, device)
     if change is not None:
         torch.manual_seed(0)
         with torch.no_grad():
@@ -47,25 +76,22 @@ def bound_after(steps: int, overrides: list[str], change: Change | None) -> floa
     stream = TrainingStream(data.splits["train"], config["seed"], config["trainer"]["batch_size"])
     for step in range(steps):
         learner.train_step(step, stream[step])
-    return held_out_bound(learner.average.loss, learner.average.denoiser, data, device)
+    bound = held_out_bound(learner.average.loss, learner.average.denoiser, data, device)
+    turns = {"this": lambda: learner.train_step(0, stream[0]), "default": lambda: default.train_step(0, stream[0])}
+    seconds = interleaved(turns, rounds=15)
+    return bound, seconds["this"] / seconds["default"]
 
 
-def compare(experiment: str, path: str, steps: int, variants: Sequence[str | Change]) -> None:
-    print(f"{experiment}, bits/dim after {steps} steps")
-    for variant in variants:
+def main(experiment: str, path: str) -> None:
+    print(f"{experiment}: bits/dim after {STEPS[experiment]} steps, and the time of a step")
+    common = [f"experiment={experiment}", f"data.path='{path}'", f"trainer.max_steps={STEPS[experiment]}"]
+    for variant in [*COMMON, *VARIANTS[experiment]]:
         keys, change = (variant, None) if isinstance(variant, str) else ("", variant)
-        bound = bound_after(steps, [f"experiment={experiment}", f"data.path='{path}'", *keys.split()], change)
-        print(f"  {change.__name__ if change else keys or 'the defaults':<40}{bound:.3f}", flush=True)
-
-
-def main(text: str, images: str) -> None:
-    masked = ["loss.favour_few_masks=false", heads_that_start_uniform, unit_embeddings]
-    compare("masked_text", text, 400, [*COMMON, *masked])
-    gaussian = ["model.noise_features=false", "schedule=linear", random_output_layers]
-    compare("gaussian_images", images, 200, [*COMMON, *gaussian])
+        bound, time = measure(common, keys.split(), change)
+        print(f"  {change.__name__ if change else keys or 'the defaults':<44}{bound:.3f}{time:7.2f}×", flush=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) != 3 or sys.argv[1] not in STEPS:
         sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -109,7 +109,8 @@ def masked_step(size: MaskedSize, device: torch.device, rounds: int) -> Result:
 
 def unet_step(peer: GaussianPeer, overrides: list[str], shape: tuple[int, ...], device: torch.device) -> Result:
     """The ratio is of FLOPs a second."""
-    config = config_of("experiment=gaussian_images", "optimizer=adamw", "model.bayes_head=false", *overrides)
+    like_the_peer = "optimizer=adamw", "model.bayes_head=false", "model.middle_attention=true"
+    config = config_of("experiment=gaussian_images", *like_the_peer, *overrides)
     x = torch.randint(256, (config["trainer"]["batch_size"], *shape), dtype=torch.uint8)
     ours = our_step(learner_of(config, Data({}, shape, 256, ""), device), x)
     result = _compared({"peer": peer_step(peer, x, device), "adamw": ours}, 61, device)
