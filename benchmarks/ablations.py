@@ -48,6 +48,7 @@ VARIANTS: dict[str, list[str | Change]] = {
     ],
     "gaussian_images": [
         "model.bayes_head=false",
+        "model.bayes_correction=false",
         "model.noise_features=false",
         "model.edge_features=false",
         "model.smooth_time=false",

@@ -24,25 +24,31 @@ class BayesHead(nn.Module):
 
     With y = z / √ᾱ = x + τ ε, the prediction is x̂ = Σ x π(x) N(y; x, τ²) / Σ π(x) N(y; x, τ²). This is only a way to
     write a denoiser, so the bound is as valid as with any other.
+
+    With `corrects`, the network also moves the Gaussian's posterior mean, in units of the noise. Through π alone, the
+    output that moves it so far would differ a thousandfold from one noise level to another.
     """
 
-    outputs = 5  # for each value: the Gaussian's shift, scale and share, and the spikes' shares
-
-    def __init__(self, levels: int, log_snr: Tensor, predicts: str) -> None:
+    def __init__(self, levels: int, log_snr: Tensor, predicts: str, corrects: bool = False) -> None:
         super().__init__()
+        self.corrects = corrects
+        self.outputs = 5 + corrects  # the Gaussian's shift, scale and share, the spikes' shares, and the correction
         self.levels, self.predicts, self.noise_level = levels, predicts, NoiseLevel(log_snr)
 
     def forward(self, output: Tensor, z: Tensor, t: Tensor, with_variance: bool = False) -> Tensor:
         """From (batch, outputs · channels, ...) to the shape of z. `with_variance` adds Var[ε | z] along axis 1."""
         signal, noise = self.noise_level(t, z.ndim)
         y, tau, width = z / signal, noise / signal, 2 / (self.levels - 1)
-        shift, log_scale, log_share, *at_ends = output.unflatten(1, (self.outputs, -1)).unbind(1)
+        parts = output.unflatten(1, (self.outputs, -1)).unbind(1)
+        shift, log_scale, log_share, *at_ends = parts[:5]
 
         # The Gaussian times the noise is a Gaussian again.
         prior_mean = local_average(z) + shift
         prior_variance = torch.exp(2 * (log_scale - 1.5).clamp(max=4)) + (width / 4) ** 2
         total = prior_variance + tau.square()
         mean = prior_mean + prior_variance / total * (y - prior_mean)
+        if self.corrects:
+            mean = mean + noise * parts[5]
         variance = prior_variance * tau.square() / total
         log_weight = log_share - ((y - prior_mean).square() / total + total.log()) / 2
         pairs = zip(self._on_grid(mean, variance, width), (mean, variance, 0.0), strict=True)

@@ -23,8 +23,10 @@ __all__ = ["Transformer", "UNet"]
 Prediction = Literal["epsilon", "x0", "v"]
 
 
-def _bayes_head(is_wanted: bool, levels: int | None, log_snr: Tensor | None, predicts: str) -> BayesHead | None:
-    return BayesHead(levels, log_snr, predicts) if is_wanted and levels and log_snr is not None else None
+def _bayes_head(
+    is_wanted: bool, levels: int | None, log_snr: Tensor | None, predicts: str, corrects: bool = False
+) -> BayesHead | None:
+    return BayesHead(levels, log_snr, predicts, corrects) if is_wanted and levels and log_snr is not None else None
 
 
 def _through(bayes: BayesHead | None, output: Tensor, x: Tensor, t: Tensor, with_variance: bool) -> Tensor:
@@ -119,6 +121,7 @@ class UNet(nn.Module):
         edge_features: bool = False,
         fourier_features: Sequence[int] = (),
         bayes_head: bool = False,
+        bayes_correction: bool = False,
         signals_as_images: bool = True,
         norm_groups: int | None = None,
         channels_last: bool = False,
@@ -135,7 +138,7 @@ class UNet(nn.Module):
         self.features = NoiseFeatures(
             channels, levels, log_snr if noise_features else None, fourier_features, edge_axes
         )
-        self.bayes = _bayes_head(bayes_head, levels, log_snr, predicts)
+        self.bayes = _bayes_head(bayes_head, levels, log_snr, predicts, bayes_correction)
         outputs = channels * ((self.bayes.outputs if self.bayes else 1) + learn_variance)
         self.embedding = convolution(axes)(self.features.out_channels, width, 3, padding=1)
         self.head = zeroed(convolution(axes)(self.backbone.out_channels, outputs, 3, padding=1))

@@ -41,7 +41,7 @@ _FILL_INS_BY_TARGET: dict[str, Config] = {
     "diffusion.models.masked.Transformer": {"activation": "relu", "convolutions": [], "expansion": 4, "ngrams": 1},
     "diffusion.models.masked.UNet": _OF_U_NETS,
     "diffusion.models.gaussian.UNet": _OF_U_NETS
-    | {"bayes_head": False, "fourier_features": [], "norm_groups": None}
+    | {"bayes_head": False, "bayes_correction": False, "fourier_features": [], "norm_groups": None}
     | {"edge_features": False, "middle_attention": True, "smooth_time": False},
     "diffusion.models.gaussian.Transformer": {"bayes_head": False},
     "diffusion.gaussian.GaussianLoss": {

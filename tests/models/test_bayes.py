@@ -32,6 +32,14 @@ def test_the_head_is_the_posterior_summed_over_every_level(tau):
     assert variance == pytest.approx((posterior @ levels**2 - expected**2) / tau**2, abs=0.01)
 
 
+def test_the_correction_moves_v_by_its_own_size_where_the_levels_do_not_show():
+    z, output = torch.zeros(1, 1, 1), torch.tensor([0.1, 0, 0, -50, -50, 0.3]).view(1, 6, 1)
+    for log_snr in torch.tensor([[-3.0], [2.0], [8.0]]):
+        plain = BayesHead(256, log_snr, "v")(output[:, :5], z, torch.ones(1))
+        corrected = BayesHead(256, log_snr, "v", corrects=True)(output, z, torch.ones(1))
+        assert (plain - corrected).item() == pytest.approx(0.3, abs=1e-4)
+
+
 def test_a_value_at_an_end_is_drawn_to_its_spike():
     z, output = torch.full((1, 1, 1), -0.98), torch.tensor([0.0, 0, 0, 20, 0]).view(1, 5, 1)
     assert BayesHead(256, torch.tensor([7.0]), "x0")(output, z, torch.ones(1)).item() == pytest.approx(-1, abs=1e-4)
@@ -41,6 +49,7 @@ def test_a_value_at_an_end_is_drawn_to_its_spike():
     ("bayes_head", "steps", "options"),
     [
         (True, None, {}),
+        ("corrected", None, {}),
         (True, None, {"decoder": "gaussian"}),
         (True, None, {"learn_ends": True, "follow_risk": True}),
         (True, 1000, {"decoder": "vdm"}),
@@ -54,7 +63,8 @@ def test_no_head_and_no_decoder_beats_the_entropy_of_uniform_noise(bayes_head, s
     torch.manual_seed(0)
     schedule, noise = log_snr_schedule(steps, levels=256), generator()
     loss = GaussianLoss(schedule, levels=256, prediction="v", **options)
-    denoiser = UNet((1, 8, 8), 256, **loss.denoiser_arguments(), width=4, multipliers=[1], bayes_head=bayes_head)
+    head = {"bayes_head": bayes_head is not False, "bayes_correction": bayes_head == "corrected"}
+    denoiser = UNet((1, 8, 8), 256, **loss.denoiser_arguments(), width=4, multipliers=[1], **head)
     optimizer = torch.optim.Adam([*denoiser.parameters(), *loss.parameters()], lr=0.03)
     for _ in range(25):
         loss(denoiser, loss.from_stored(torch.randint(256, (16, 1, 8, 8), generator=noise)), noise).objective.backward()

@@ -23,7 +23,14 @@ def image_model(steps, **options):
     loss = GaussianLoss(
         log_snr_schedule(steps, 17), levels=17, prediction="v", follow_risk=True, favour_coarse_noise=True, **options
     )
-    sizes = {"width": 8, "multipliers": [1], "bayes_head": True, "edge_features": True, "channels_last": True}
+    sizes = {
+        "width": 8,
+        "multipliers": [1],
+        "bayes_head": True,
+        "bayes_correction": True,
+        "edge_features": True,
+        "channels_last": True,
+    }
     model = gaussian.UNet((1, 4, 4), 17, **loss.denoiser_arguments(), **sizes)
     return model, loss, loss.from_stored(torch.randint(17, (16, 1, 4, 4)))
 

@@ -11,6 +11,7 @@ noise_features: true  # also show the network its input at the scale of the nois
 edge_features: true  # with noise_features, also the step from each value to the next along each axis
 fourier_features: []  # the n of further inputs sin and cos(2^n π z)
 bayes_head: true  # for data with levels: predict through a distribution over them
+bayes_correction: true  # with that head: the network also moves its answer, in units of the noise
 norm_groups: null  # null chooses for each layer, which diffusers cannot
 signals_as_images: false  # true convolves across a signal's channels too
 channels_last: false  # the memory layout that tensor cores prefer
