@@ -26,7 +26,9 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} has no default. Give it with {error.full_key}=VALUE."
     if unknown := re.match(r"Could not override '([^']+)'", text):
-        return f"Unknown key {unknown[1]}.{suggest_key(unknown[1], shipped_keys())} See them all with --cfg job."
+        if (key := unknown[1]) in shipped_keys():
+            return f"{key} is a key of other configs, and not of this one. See its keys with --cfg job."
+        return f"Unknown key {key}.{suggest_key(key, shipped_keys())} See them all with --cfg job."
     if "Ambiguous value" in text:
         return f"{first_line(error)}. To sweep over the values, add -m; for a list, write [a,b]."
     return " ".join(text.split())

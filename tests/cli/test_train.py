@@ -127,6 +127,7 @@ def test_the_bare_command_lists_the_experiments(capsys):
             "Unknown key trainer.max_step. Did you mean trainer.max_steps?",
         ),
         ("experiment=masked_digits +model.widht=3", "Unknown key model.widht. Did you mean model.width?"),
+        ("experiment=masked_digits data.val_limit=3", "data.val_limit is a key of other configs"),
         ("experiment=masked_digits +sead=3", "Did you mean seed?"),
         ("experiment=masked_digits model=unit", "Unknown model 'unit'. Did you mean unet?"),
         ("experiment=masked_digits trainer.max_steps=many", "trainer.max_steps=many is not valid"),
