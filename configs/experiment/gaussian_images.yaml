@@ -9,7 +9,7 @@ defaults:
 data:
   val_limit: 1000
 trainer:
-  max_steps: 1000
+  max_steps: 2500
   batch_size: 16
-  val_every: 250
+  val_every: 500
   val_passes: 2
