@@ -66,7 +66,11 @@ def write_map_picture(file: Path, score: Score, data: Data) -> None:
     assert score.maps is not None
     examples, order = score.tables["examples"], ranked(score.tables["examples"])
     places = list(dict.fromkeys([*order[::-1][:6], *order[1::-1]]))
-    titles = [f"{examples[place]['id'][-24:]}, {examples[place]['bits_per_dim']:.2f} bits/dim" for place in places]
+    ids = [examples[place]["id"] for place in places]
+    ids = [name if len(name) <= 19 else f"…{name[-18:]}" for name in ids]  # as much as fits above a picture
+    titles = [
+        f"{name}, {examples[place]['bits_per_dim']:.2f} bits/dim" for name, place in zip(ids, places, strict=True)
+    ]
     batch = data.splits["test"].batch(np.array([examples[place]["example"] for place in places]))
     with warnings.catch_warnings(action="ignore"), replacing(file) as stream:  # of glyphs that the font lacks
         kind_of(data).map_picture(batch, score.maps[places] / math.log(2), titles).save(stream, "PNG")
