@@ -37,7 +37,7 @@ def random_output_layers(denoiser: nn.Module) -> None:
             layer.reset_parameters()
 
 
-STEPS = {"masked_text": 400, "gaussian_images": 200}
+STEPS = 400
 VARIANTS: dict[str, list[str | Change]] = {
     "masked_text": [
         "model.ngrams=1",
@@ -77,15 +77,16 @@ def measure(common: list[str], keys: list[str], change: Change | None) -> tuple[
     stream = TrainingStream(data.splits["train"], config["seed"], config["trainer"]["batch_size"])
     for step in range(steps):
         learner.train_step(step, stream[step])
-    bound = held_out_bound(learner.average.loss, learner.average.denoiser, data, device)
+    # Some variants change where the draws fall, so their noise does not cancel. More examples average it out.
+    bound = held_out_bound(learner.average.loss, learner.average.denoiser, data, device, scale=8)
     turns = {"this": lambda: learner.train_step(0, stream[0]), "default": lambda: default.train_step(0, stream[0])}
     seconds = interleaved(turns, rounds=15)
     return bound, seconds["this"] / seconds["default"]
 
 
 def main(experiment: str, path: str) -> None:
-    print(f"{experiment}: bits/dim after {STEPS[experiment]} steps, and the time of a step")
-    common = [f"experiment={experiment}", f"data.path='{path}'", f"trainer.max_steps={STEPS[experiment]}"]
+    print(f"{experiment}: bits/dim after {STEPS} steps, and the time of a step")
+    common = [f"experiment={experiment}", f"data.path='{path}'", f"trainer.max_steps={STEPS}"]
     for variant in [*COMMON, *VARIANTS[experiment]]:
         keys, change = (variant, None) if isinstance(variant, str) else ("", variant)
         bound, time = measure(common, keys.split(), change)
@@ -93,6 +94,6 @@ def main(experiment: str, path: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in STEPS:
+    if len(sys.argv) != 3 or sys.argv[1] not in VARIANTS:
         sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -19,10 +19,10 @@ from diffusion.support.progress import progress_bar
 
 
 @exact_float32()
-def held_out_bound(loss: Process, denoiser: torch.nn.Module, data: Data, device: torch.device) -> float:
+def held_out_bound(loss: Process, denoiser: torch.nn.Module, data: Data, device: torch.device, scale: int = 1) -> float:
     """Bits/dim on the same validation examples and the same noise for everyone."""
     split = data.splits["val"]
-    indices, passes = (spread_over(split, 400), 4) if data.is_text else (spread_over(split, 100), 10)
+    indices, passes = (spread_over(split, 400 * scale), 4) if data.is_text else (spread_over(split, 100 * scale), 10)
     scorer = Scorer(denoiser.eval(), split, indices, device, batch_size=50, seed=0)
     bound = estimate(scorer, loss, passes).metrics(data)["test/bits_per_dim"]
     denoiser.train()
