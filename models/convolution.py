@@ -35,7 +35,9 @@ def convolved(values: Tensor, along: nn.Conv2d, is_causal: bool = False) -> Tens
     reach, weight = reach_of(along), along.weight
     weight = F.pad(weight[..., : reach + 1], (0, reach)) if is_causal else weight
     image = values.contiguous()[:, None].permute(0, 3, 1, 2)  # of one row with its channels last, which is fastest
-    return F.conv2d(image, weight, along.bias, padding=(0, reach), groups=along.groups)[:, :, 0].mT
+    with torch.autocast("cpu", enabled=False):  # oneDNN hangs on some wide kernels in bfloat16, with AVX-512
+        image = image.to(weight.dtype) if image.is_cpu else image
+        return F.conv2d(image, weight, along.bias, padding=(0, reach), groups=along.groups)[:, :, 0].mT
 
 
 def on_both_sides(padding: Tensor | None) -> Convolve:
