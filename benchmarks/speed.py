@@ -116,11 +116,12 @@ def plot(results: dict[str, Any], file: Path) -> None:
     figure = Figure(figsize=(9, 1.2 + 0.4 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for label, ratio in rows:
-        axes.barh(label, ratio, color="#1f5fa8" if ratio >= 1 else "#d1691b")
-        axes.annotate(f"  {ratio:.2f}×", (ratio, label), va="center")
+        axes.barh(label, ratio - 1, left=1, color="#1f5fa8" if ratio >= 1 else "#d1691b")
+        axes.annotate(f"  {ratio:.3g}×", (max(ratio, 1), label), va="center")
     axes.axvline(1, color="0.6", linewidth=1)
-    axes.margins(x=0.16)
-    axes.set(title=results["machine"]["device"], xlabel="times faster than the baseline")
+    axes.set(title=results["machine"]["device"], xlabel="times faster than the baseline", xscale="log")
+    axes.set_xlim(0.5, 2 * max([1, *(ratio for _, ratio in rows)]))
+    axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(file, dpi=120)
 
 
@@ -140,7 +141,7 @@ def main() -> None:
         parser.error(f"There is no measurement {name}. Choose from: {', '.join(available)}.")
     options.out.mkdir(parents=True, exist_ok=True)
     results = json.loads(file.read_text()) if file.exists() else {}
-    processor = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    processor = f"{platform.machine()} CPU, threads: {torch.get_num_threads()}"
     results["machine"] = {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else processor,
         **{package: version(package) for package in ("torch", "transformers", "diffusers")},
