@@ -15,8 +15,11 @@ from diffusion.core.errors import UserError, printable
 
 
 def show_plain_warnings(visible: bool = True) -> None:
+    shown = set[str]()  # a command may read the same data several times
+
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        if visible:
+        if visible and str(message) not in shown:
+            shown.add(str(message))
             tqdm.write(printable(f"warning: {message}"), file=sys.stderr)
 
     warnings.showwarning = show
