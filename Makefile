@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # pip would spend minutes compiling modules that are never imported. Python compiles the others once.
+INSTALL ?= $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
@@ -26,9 +27,9 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.base: .venv/.torch pyproject.toml
-	$(BIN)/pip install --no-compile --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml
-	$(BIN)/pip install --no-compile --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

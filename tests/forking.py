@@ -12,7 +12,9 @@ import sys
 import tempfile
 from multiprocessing.context import ForkServerProcess
 from pathlib import Path
+from unittest import mock
 
+from diffusion.training import run as training_run
 from tests.support import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -20,15 +22,18 @@ _CONTEXT.set_forkserver_preload(["diffusion.cli.job", "diffusion.cli.hydra_app",
 
 
 class Forked(ForkServerProcess):
-    """It takes the environment of the moment, as a spawned process does."""
+    """It takes the environment of the moment, as a spawned process does, and draws no report if the test skips it."""
 
     def start(self):
         self.environment = dict(os.environ)
+        self.skips_report = isinstance(training_run.write_run_report, mock.Mock)
         super().start()
 
     def run(self):
         os.environ.clear()
         os.environ.update(self.environment)
+        if self.skips_report:
+            training_run.write_run_report = mock.Mock()
         super().run()
 
 
