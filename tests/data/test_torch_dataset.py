@@ -114,6 +114,7 @@ def test_a_bare_dataset_trains_and_a_random_transform_of_held_out_data_is_pointe
         (TensorDataset(POINTS / 0), None, "NaN and infinite"),
     ],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_mistakes_are_named(dataset, levels, message):
     with pytest.raises(UserError, match=message):
         from_dataset(dataset, levels)

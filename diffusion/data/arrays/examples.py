@@ -86,7 +86,7 @@ def _chunks(x: Array, skipped: Indices) -> Iterator[NDArray]:
 
 def warn_of_scaled_pixels(values: NDArray) -> None:
     sample = values * 255
-    if np.abs(sample - np.round(sample)).max() < 1e-3 and np.abs(sample).max() < 2**16:
+    if np.abs(sample).max() < 2**16 and np.abs(sample - np.round(sample)).max() < 1e-3:
         warnings.warn(
             "The floats look like whole numbers or scaled pixels. They are scored by a density, which is not "
             "comparable with published bits/dim. Save them as integers for true bits.",
