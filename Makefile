@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # pip would spend minutes compiling modules that are never imported. Python compiles the others once.
-INSTALL ?= $(BIN)/pip install --no-compile
+INSTALL := $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
